@@ -1,0 +1,71 @@
+"""Carries the simulator and the sanitizer into child processes, with no change to their code.
+
+A folder with a `sitecustomize` goes on PYTHONPATH. Each Python that starts with that environment runs the
+registered entry points as soon as it has imported torch, so a child that never imports torch pays nothing.
+"""
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, MutableMapping, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_ENTRIES = "DEVSAFE_ON_TORCH_IMPORT"
+_SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
+
+
+def register(env: MutableMapping[str, str], entry: str, *, first: bool = False) -> None:
+    """Make processes started with `env` call `entry` ("module:function") once they have imported torch."""
+    others = [other for other in env.get(_ENTRIES, "").split() if other != entry]
+    env[_ENTRIES] = " ".join([entry, *others] if first else [*others, entry])
+    paths = [path for path in env.get("PYTHONPATH", "").split(os.pathsep) if path and path != _SITE]
+    env["PYTHONPATH"] = os.pathsep.join([_SITE, *paths])
+
+
+def unregister(env: MutableMapping[str, str], entry: str) -> None:
+    env[_ENTRIES] = " ".join(other for other in env.get(_ENTRIES, "").split() if other != entry)
+
+
+def run_entries() -> None:
+    for entry in os.environ.get(_ENTRIES, "").split():
+        module, function = entry.split(":")
+        getattr(importlib.import_module(module), function)()
+
+
+def when_imported(name: str, action: Callable[[], None]) -> None:
+    """Call `action` right after module `name` is imported, or now if it has been."""
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _Watcher(name, action))
+
+
+class _Watcher:
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self.name, self.action, self.searching = name, action, False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self.name or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        # The watcher stays until the module really runs: libraries call find_spec just to look.
+        def execute_then_act(module: ModuleType) -> None:
+            execute(module)
+            if self in sys.meta_path:
+                sys.meta_path.remove(self)
+                self.action()
+
+        spec.loader.exec_module = execute_then_act  # type: ignore[method-assign]
+        return spec

@@ -1,0 +1,1 @@
+"""What the notebooks import: workers, small models and the plot style."""

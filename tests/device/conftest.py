@@ -1,0 +1,29 @@
+"""Tests in this folder run unchanged on the simulator (`make test`) and on a real card (`make gpu-check`)."""
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _cuda():
+    if not torch.cuda.is_available():
+        pytest.fail("No CUDA device. Run on a machine with one, or pass --devsafe-sim=cuda:4.")
+    yield
+    torch.cuda.set_device(0)
+
+
+@pytest.fixture
+def two_cards():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs a second card")
+
+
+@pytest.fixture
+def stall():
+    """stall(device) keeps that card's current stream busy for about 0.1 s, so that a copy race is lost."""
+
+    def stall(device=None):
+        with torch.cuda.device(device):
+            torch.cuda._sleep(200_000_000)
+
+    return stall
