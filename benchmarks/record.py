@@ -1,0 +1,39 @@
+"""Writes a result file that says where its figures came from."""
+
+import datetime
+import importlib.metadata
+import json
+import os
+import platform
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+DATA = Path(__file__).parent.parent / "data"
+PACKAGES = ("torch", "safetensors", "tensordict", "torchrl", "accelerate", "transformers", "ray")
+
+
+def machine(simulated: bool) -> dict[str, Any]:
+    real_card = not simulated and torch.cuda.is_available()
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cores": os.cpu_count(),
+        "accelerator": torch.cuda.get_device_name() if real_card else "simulated" if simulated else None,
+        "cuda": torch.version.cuda if real_card else None,
+        "python": platform.python_version(),
+        **{name: importlib.metadata.version(name) for name in PACKAGES if name in sys.modules},
+    }
+
+
+def save(path: str | Path, rows: list[dict[str, Any]], *, command: str, simulated: bool = False) -> None:
+    result = {
+        "format": 1,
+        "command": command,
+        "date": datetime.date.today().isoformat(),
+        "machine": machine(simulated),
+        "rows": rows,
+    }
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(json.dumps(result, indent=1) + "\n")

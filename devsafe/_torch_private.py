@@ -1,0 +1,1 @@
+"""The library's only uses of private torch APIs. tests/library/test_torch_private.py watches each one."""

@@ -1,0 +1,65 @@
+"""The one way in which this project starts Ray: on loopback, contacting nothing.
+
+Left to its defaults, a Ray head probes a public DNS address, listens on every interface and queries cloud
+metadata endpoints, even with usage statistics off.
+"""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+# Ray reads these when it is imported.
+QUIET = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _offline(env: dict[str, str]) -> Iterator[str]:
+    """Set up the environment that keeps Ray on this machine, and give a folder for its files."""
+    if "ray" in sys.modules and any(os.environ.get(name) != value for name, value in QUIET.items()):
+        raise RuntimeError("Ray was imported too early to stay on loopback. Import casebook.local_ray first.")
+    os.environ.update(QUIET)
+    # The path is short because Ray's socket names must fit in 107 bytes.
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as home:
+        # With this file in HOME, Ray skips its cloud metadata queries.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+        with _environment({"HOME": home, "XDG_CACHE_HOME": cache, **env}):
+            yield home
+
+
+@contextlib.contextmanager
+def local_ray(*, env: dict[str, str] | None = None, **options: Any) -> Iterator[ModuleType]:
+    """Run a one-node Ray and give the `ray` module. Workers inherit `env`; `options` go to `ray.init`."""
+    with _offline(env or {}) as home:
+        import ray
+
+        options["resources"] = {"TPU": 0, **options.get("resources", {})}
+        options.setdefault("object_store_memory", 200 * 2**20)
+        try:
+            ray.init(address="local", include_dashboard=False, _temp_dir=home, **options)
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+if "ray" not in sys.modules:
+    os.environ.update(QUIET)
