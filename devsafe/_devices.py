@@ -19,8 +19,8 @@ def indexed(device: DeviceLike) -> torch.device:
         return torch.device(device.type)
     if device.index is not None:
         return device
-    module = torch.get_device_module(device.type)
-    if not module.is_available():
+    module = getattr(torch, device.type, None)
+    if module is None or not module.is_available():
         raise DeviceResolutionError(
             f"This process sees no {device.type} device. devsafe.resolve_device() gives one that it can use."
         )
@@ -28,9 +28,24 @@ def indexed(device: DeviceLike) -> torch.device:
     return torch.device(device.type, getattr(module, "current_device", lambda: 0)())
 
 
+def existing(device: DeviceLike) -> torch.device:
+    """`indexed(device)`, checked against the devices that this process sees."""
+    device = indexed(device)
+    if device.type in ("cpu", "meta"):
+        return device
+    module = getattr(torch, device.type, None)
+    count = module.device_count() if module else 0
+    if device.index >= count:
+        raise DeviceResolutionError(
+            f"There is no {device}: this process sees {count} {device.type} device(s), numbered from 0 "
+            "whatever its mask names. devsafe.resolve_device() gives one that it can use."
+        )
+    return device
+
+
 def device_id(device: DeviceLike) -> str | None:
     """The physical card behind `device`, the same in every process. None if it has no known identity."""
-    device = indexed(device)
+    device = existing(device)
     if device.type in ("cpu", "meta"):
         return None
     properties = getattr(torch.get_device_module(device.type), "get_device_properties", None)
