@@ -4,6 +4,8 @@ import difflib
 import json
 import os
 import re
+import sys
+import unicodedata
 import zipfile
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -47,10 +49,8 @@ def plan(path: Path, keys: list[str] | None) -> list[Shard]:
     wanted: dict[str, list[str]] = {}
     for key in homes if keys is None else keys:
         wanted.setdefault(homes[key], []).append(key)
-    missing = [name for name in wanted if not os.path.isfile(path.parent / name)]
-    if missing:
-        raise CheckpointError(f"{path} names shards that are missing: {_some(missing)}. Download them again.")
-    return [_inspect(path.parent / name, names) for name, names in wanted.items()]
+    files = _locate(wanted, path)
+    return [_inspect(files[name], names) for name, names in wanted.items()]
 
 
 def require_keys(keys: Collection[str], present: Collection[Any], path: Path) -> None:
@@ -142,15 +142,31 @@ def _inside(name: str, index: Path) -> str:
     return shard.as_posix()
 
 
+def _locate(names: Collection[str], index: Path) -> dict[str, Path]:
+    files = {}
+    for name in names:
+        # A copy through macOS can change how an accent is encoded.
+        spellings = [name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)]
+        if file := next(filter(os.path.isfile, map(index.parent.joinpath, spellings)), None):
+            files[name] = file
+    missing = [name for name in names if name not in files]
+    if missing:
+        unspellable = sys.getfilesystemencoding() != "utf-8" and not missing[0].isascii()
+        fix = "This locale cannot spell them: set PYTHONUTF8=1." if unspellable else "Download them again."
+        raise CheckpointError(f"{index} names shards that are missing: {_some(missing)}. {fix}")
+    return files
+
+
 def _inspect(path: Path, keys: list[str] | None) -> Shard:
     with _open(path) as file:
         head, size = file.read(16), os.fstat(file.fileno()).st_size
         if head[8:9] == b"{" and b"\0" in head[:8]:
-            sizes = _tensor_sizes(file, path, size)
-            require_keys(keys or (), sizes, path)
-            return Shard(
-                path, "safetensors", keys, sum(sizes[key] for key in (sizes if keys is None else keys))
-            )
+            if keys is None:
+                # safetensors checks a lone file before it allocates, so parse the header only once.
+                return Shard(path, "safetensors", None, max(0, size - 8 - int.from_bytes(head[:8], "little")))
+            sizes = tensor_sizes(path)
+            require_keys(keys, sizes, path)
+            return Shard(path, "safetensors", keys, sum(sizes[key] for key in keys))
         if head.startswith(b"PK\x03\x04"):
             if not zipfile.is_zipfile(file):
                 raise CheckpointError(f"{path} is truncated: its end is missing. {_FETCH_AGAIN}")
@@ -163,20 +179,21 @@ def _inspect(path: Path, keys: list[str] | None) -> Shard:
     )
 
 
-def _tensor_sizes(file: BinaryIO, path: Path, size: int) -> dict[str, int]:
-    file.seek(0)
-    header_size = int.from_bytes(file.read(8), "little")
-    if 8 + header_size > size:
-        raise CheckpointError(f"{path} is truncated: it ends inside its header. {_FETCH_AGAIN}")
-    try:
+def tensor_sizes(path: Path) -> dict[str, int]:
+    """The bytes of each tensor in a safetensors file. Raises if the file is too short to hold them."""
+    with _open(path) as file:
+        header_size, size = int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size
+        if 8 + header_size > size:
+            raise CheckpointError(f"{path} is truncated: it ends inside its header. {_FETCH_AGAIN}")
         # safetensors allows no header above 100 MB.
-        header = json.loads(file.read(min(header_size, 100_000_000)))
-        header.pop("__metadata__", None)
-        sizes = {
-            key: int(entry["data_offsets"][1] - entry["data_offsets"][0]) for key, entry in header.items()
+        text = file.read(min(header_size, 100_000_000))
+    try:
+        spans = {
+            key: entry["data_offsets"] for key, entry in json.loads(text).items() if key != "__metadata__"
         }
+        sizes = {key: int(end - start) for key, (start, end) in spans.items()}
     except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
-        raise CheckpointError(f"{path} has a damaged header ({error!r}). {_FETCH_AGAIN}") from None
+        raise CheckpointError(f"{path} has a damaged header ({error!r:.200}). {_FETCH_AGAIN}") from None
     expected = 8 + header_size + sum(sizes.values())
     if size < expected:
         raise CheckpointError(f"{path} is truncated: it has {size:,} of {expected:,} bytes. {_FETCH_AGAIN}")

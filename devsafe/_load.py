@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from devsafe._checkpoint import Shard, plan, require_keys
+from devsafe._checkpoint import Shard, plan, require_keys, tensor_sizes
 from devsafe._devices import DeviceLike, existing
 from devsafe._errors import CheckpointError
 from devsafe._resolve import resolve_device
@@ -75,9 +75,9 @@ def _read(
     for shard in shards:
         advance(0)
         if shard.format == "safetensors":
-            parts.append(_read_safetensors(shard, device, advance))
+            parts.append(_read_safetensors(shard, device, advance if report else None))
         else:
-            parts.append(_read_pickled(shard, device, advance))
+            parts.append(_read_pickled(shard, device))
         finished += shard.nbytes
     if report:
         report(total, total)
@@ -86,29 +86,31 @@ def _read(
     return loaded if wanted is None else {key: loaded[key] for key in wanted}
 
 
-def _read_safetensors(shard: Shard, device: torch.device, advance: Advance) -> dict[str, Any]:
-    # safetensors knows a closed list of backends, and takes a bare "cuda" for card 0.
+def _read_safetensors(shard: Shard, device: torch.device, advance: Advance | None) -> dict[str, Any]:
+    # safetensors knows a closed list of backends, so the others are served from the mapped file.
     direct = device.type in ("cpu", "cuda")
+    wanted = None if shard.keys is None else set(shard.keys)
     tensors, done = {}, 0
     try:
         with safe_open(shard.path, framework="pt", device=str(device) if direct else "cpu") as file:
-            wanted = None if shard.keys is None else set(shard.keys)
             for key in file.offset_keys():
-                if wanted is None or key in wanted:
-                    tensors[key] = tensor = (
-                        file.get_tensor(key) if direct else file.get_tensor(key).to(device)
-                    )
-                    done += tensor.nbytes
+                if wanted is not None and key not in wanted:
+                    continue
+                tensors[key] = file.get_tensor(key) if direct else file.get_tensor(key).to(device)
+                if advance:
+                    done += tensors[key].nbytes
                     advance(done)
     except SafetensorError as error:
-        raise CheckpointError(f"{shard.path} is damaged ({error}). Download or save it again.") from None
+        # This raises a more exact error for a truncated file.
+        tensor_sizes(shard.path)
+        raise CheckpointError(f"{shard.path} cannot be read ({error}). Download or save it again.") from None
     return tensors
 
 
-def _read_pickled(shard: Shard, device: torch.device, advance: Advance) -> dict[str, Any]:
+def _read_pickled(shard: Shard, device: torch.device) -> dict[str, Any]:
     if shard.keys is not None:
         # Mapped, so that only the wanted tensors are read.
-        contents = _unpickle(shard, shard.path, "cpu", mmap=shard.format == "zip")
+        contents = _unpickle(shard, "cpu", mmap=shard.format == "zip")
         require_keys(shard.keys, contents, shard.path)
         if len(shard.keys) < len(contents):
             # The round trip keeps tied tensors tied, in any container, and lets go of the file.
@@ -116,20 +118,22 @@ def _read_pickled(shard: Shard, device: torch.device, advance: Advance) -> dict[
             torch.save({key: contents[key] for key in shard.keys}, buffer)
             del contents
             buffer.seek(0)
-            return _unpickle(shard, buffer, str(device))
+            return torch.load(buffer, map_location=str(device), weights_only=True, mmap=False)
         del contents
     # Not mapped: a resumed run saves over this file, which would crash a process that still maps it.
-    with _CountingReader(shard.path, advance) as file:
-        return _unpickle(shard, file, str(device))
+    return _unpickle(shard, str(device), mmap=False)
 
 
-def _unpickle(shard: Shard, source: Any, device: str, mmap: bool = False) -> dict[str, Any]:
+def _unpickle(shard: Shard, device: str, *, mmap: bool) -> dict[str, Any]:
+    # Given a path, torch believes its suffix. Given a file, it cannot map it.
+    misnamed = shard.path.suffix == ".safetensors"
     try:
-        contents = torch.load(source, map_location=device, weights_only=True, mmap=mmap)
+        with shard.path.open("rb") if misnamed else contextlib.nullcontext(shard.path) as source:
+            contents = torch.load(source, map_location=device, weights_only=True, mmap=mmap and not misnamed)
     except Exception as error:
         if _out_of_memory(error):
             raise
-        raise CheckpointError(f"{shard.path} {_diagnosis(error)}") from error
+        raise CheckpointError(f"{shard.path} {_diagnosis(shard, error)}") from error
     if not isinstance(contents, dict):
         raise CheckpointError(
             f"{shard.path} holds a {type(contents).__name__}, not a dict. Read it with "
@@ -138,35 +142,23 @@ def _unpickle(shard: Shard, source: Any, device: str, mmap: bool = False) -> dic
     return contents
 
 
-def _diagnosis(error: Exception) -> str:
-    refused = isinstance(error, pickle.UnpicklingError) and re.search(r"GLOBAL ([\w.]+)", str(error))
-    if refused:
+def _diagnosis(shard: Shard, error: Exception) -> str:
+    if not isinstance(error, pickle.UnpicklingError):
+        return f"is truncated, damaged or not a torch.save file ({error!r:.200}). Download or save it again."
+    # The old format has no end marker, and a cut name looks like an unknown class.
+    doubt = "is truncated, or " if shard.format == "legacy" else ""
+    if refused := re.search(r"GLOBAL ([\w.]+) was not", str(error)):
         return (
-            f"holds a {refused[1]}, which is not plain data. If you trust the file, call "
+            f"{doubt}holds a {refused[1]}, which is not plain data. If you trust the file, call "
             f"torch.serialization.add_safe_globals([{refused[1]}]) first."
         )
-    return f"is truncated, damaged or not a torch.save file ({error!r:.200}). Download or save it again."
-
-
-class _CountingReader(io.BufferedReader):
-    """A file that reports how much torch has read from it."""
-
-    def __init__(self, path: Path, advance: Advance) -> None:
-        super().__init__(io.FileIO(path))
-        self.advance, self.done, self.size = advance, 0, path.stat().st_size
-
-    def readinto(self, buffer: Any) -> int:
-        count = super().readinto(buffer)
-        self.done = min(self.done + count, self.size)
-        self.advance(self.done)
-        return count
+    return f"{doubt}holds something that torch.load(weights_only=True) refuses: {error}"
 
 
 def _out_of_memory(error: BaseException) -> bool:
     # MPS and older plug-ins raise a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError) or (
-        type(error) is RuntimeError and "out of memory" in str(error)
-    )
+    plain = isinstance(error, RuntimeError) and not isinstance(error, CheckpointError)
+    return isinstance(error, torch.OutOfMemoryError) or (plain and "out of memory" in str(error))
 
 
 def _release(error: BaseException | None, earlier: BaseException | None, device: torch.device) -> None:

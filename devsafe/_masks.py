@@ -22,8 +22,7 @@ VARIABLES = {
     "musa": ("MUSA_VISIBLE_DEVICES",),
 }
 
-# Shown when a mask leaves nothing.
-RULES = {
+_RULES = {
     "cuda": "a repeated entry hides every device, and the list ends at the first entry that does not exist",
     "rocm": "ROCR_VISIBLE_DEVICES filters first, and the HIP or CUDA variable counts what it leaves from 0",
     "npu": "entries must exist, in ascending order and without repeats",
@@ -121,6 +120,11 @@ _PARSERS: dict[str, Callable[[str, list[str]], list[str]]] = {
     "ONEAPI_DEVICE_SELECTOR": _oneapi,
     "HABANA_VISIBLE_MODULES": _gaudi,
 }
+
+
+def rule(backend: str) -> str:
+    """How a mask can leave nothing."""
+    return _RULES.get(backend, "entries must name devices that exist")
 
 
 def describe(backend: str, env: Env) -> str:

@@ -80,7 +80,7 @@ def _check_question(backend: str, here: str, physical_count: int | None, ray_ids
         raise DeviceResolutionError(f"backend={backend!r} is unknown. Pass one of {', '.join(known)}.")
     if physical_count is None and backend not in (here, "cpu"):
         raise DeviceResolutionError(f"This machine has no {backend} backend to count. Pass physical_count.")
-    if physical_count is not None and physical_count not in range(_masks.UNLIMITED):
+    if physical_count is not None and not (type(physical_count) is int and physical_count >= 0):
         raise DeviceResolutionError(f"physical_count={physical_count!r} is not a number of devices.")
     if isinstance(ray_ids, str | int | Mapping):
         raise DeviceResolutionError(f'ray_ids={ray_ids!r} is not a list of ids. Pass one such as ["2"].')
@@ -90,8 +90,9 @@ def _by_ray(backend: str, env: Env, visible: list[str], ids: list[str]) -> Devic
     assigned, among = f"Ray assigned {', '.join(ids)}", _among(backend, env, visible)
     hidden = [entry for entry in ids if _masks.canonical(entry) not in visible]
     if hidden:
+        rule = "" if visible else f" ({_masks.rule(backend)})"
         raise DeviceResolutionError(
-            f"{assigned} to this worker, but {', '.join(hidden)} is not among {among}. "
+            f"{assigned} to this worker, but {', '.join(hidden)} is not among {among}{rule}. "
             "Leave the mask as Ray set it, and give Ray no more devices than the node has."
         )
     # The order of Ray's ids varies from process to process.
@@ -107,10 +108,9 @@ def _without_devices(backend: str, env: Env, physical_count: int | None) -> Devi
         physical_count = _hardware.physical_count(backend)
     if physical_count == 0:
         return _cpu(f"the driver reports no {backend} device")
-    rule = _masks.RULES.get(backend, "its entries must name devices that exist")
     raise DeviceResolutionError(
-        f"{mask} leaves none of the machine's {physical_count} {backend} device(s) visible: {rule}. "
-        "Correct the mask, or set it to -1 to run on the CPU."
+        f"None of the machine's {physical_count} {backend} device(s) is visible with {mask}: "
+        f"{_masks.rule(backend)}. Correct the mask, or set it to -1 to run on the CPU."
     )
 
 
