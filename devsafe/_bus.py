@@ -91,7 +91,7 @@ class Crossing:
             event.synchronize()
         for tensor in self._from_side_stream:
             tensor.record_stream(_streams.current_stream(self._device))
-        # A card unpacks in stream order, so one wait covers the copy and the unpacking. The host must wait first.
+        # A card unpacks in stream order, so one wait covers both steps. The host must wait first.
         if _streams.is_card(self._device):
             self._unpack()
         for card in self._cards:
@@ -204,9 +204,8 @@ class Crossing:
             error.add_note(f"Raised while moving {self._name(tensor)} to {self._device}.")
             raise
         except (RuntimeError, TypeError, AssertionError) as error:
-            raise DevsafeError(
-                f"Cannot move {self._name(tensor)} ({tensor.device}, {tensor.dtype}) to {self._device}: {error}"
-            ) from error
+            found = f"{self._name(tensor)} ({tensor.device}, {tensor.dtype})"
+            raise DevsafeError(f"Cannot move {found} to {self._device}: {error}") from error
 
 
 def _runs(sizes: list[int], limit: int) -> Iterator[tuple[int, int]]:
@@ -222,7 +221,7 @@ def _runs(sizes: list[int], limit: int) -> Iterator[tuple[int, int]]:
 
 def _buffer(nbytes: int, device: torch.device, other_end: torch.device) -> Tensor:
     if not _streams.is_card(device) and _streams.has_streams(other_end):
-        # Pinning makes a context on the current card. If the system has no memory to pin, plain memory works too.
+        # Pinning makes a context on the current card. If nothing can be pinned, plain memory works too.
         with torch.get_device_module(other_end.type).device(other_end), contextlib.suppress(RuntimeError):
             return torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=True)
     return torch.empty(nbytes, dtype=torch.uint8, device=device)

@@ -17,7 +17,7 @@ _LISTED = 20
 def check_device(batch: Any, device: DeviceLike | None = None, *, skip: Selection = ()) -> None:
     """Raise DeviceMismatchError unless every tensor in `batch` is on `device`.
 
-    With no `device`, the tensors must agree, and those that differ from most are named. `skip` is as in `move`.
+    With no `device`, those that differ from the majority are named. `skip` is as in `move`.
     """
     expected = None if device is None else indexed(device)
     walk = Walk(batch, parse(skip, "skip"))

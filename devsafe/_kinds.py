@@ -9,6 +9,7 @@ import enum
 import functools
 import gc
 import io
+import itertools
 import logging
 import sys
 import threading
@@ -102,8 +103,12 @@ def kind_of(cls: type) -> Kind | None:
     return Kind(base, slots, wraps_items, tensordict, has_to)
 
 
+def _ndarray() -> Any:
+    return getattr(sys.modules.get("numpy"), "ndarray", ())
+
+
 def _base_of(cls: type) -> Any:
-    if cls is types.MappingProxyType or cls is getattr(sys.modules.get("numpy"), "ndarray", None):
+    if cls is types.MappingProxyType or cls is _ndarray():
         return cls
     base = next((container for container in _CONTAINERS if issubclass(cls, container)), object)
     # Any other class that is written in C has state that Python cannot see.
@@ -132,10 +137,11 @@ def _items(obj: Any, base: Any) -> Parts:
     if base in _MAPPINGS:
         keys, values = list(base.keys(obj)), list(base.values(obj))
         return Parts(values if SCALARS.issuperset(map(type, keys)) else values + keys, len(keys), keys)
-    if base in _CONTAINERS and base is not types.SimpleNamespace:
-        values = list(base.__iter__(obj))
-    else:
-        values = list(obj.flat) if base.__name__ == "ndarray" and obj.dtype.kind == "O" else []
+    if base is _ndarray() and obj.dtype.hasobject:
+        names = list(obj.dtype.names or ())
+        values = [obj[name] for name in names] or list(obj.flat)
+        return Parts(values, len(values), names or None)
+    values = list(base.__iter__(obj)) if base in (list, tuple, deque, set, frozenset) else []
     fields = getattr(type(obj), "__match_args__", ()) if base is tuple else ()
     return Parts(values, len(values), list(fields) if len(fields) == len(values) > 0 else None)
 
@@ -174,7 +180,7 @@ def _references(obj: Any) -> Parts:
         others = []
     elif isinstance(obj, types.FunctionType):
         others = [obj.__closure__, obj.__defaults__, obj.__kwdefaults__]
-    elif isinstance(obj, getattr(sys.modules.get("numpy"), "ndarray", ())):
+    elif isinstance(obj, _ndarray()):
         others = [obj.tolist()] if obj.dtype.hasobject else []
     else:
         others = gc.get_referents(obj)
@@ -186,7 +192,7 @@ def shell(obj: Any, kind: Kind) -> Any:
     """An empty copy that can be referred to before it is filled. None if the class is immutable."""
     if kind.base in (tuple, frozenset, types.MappingProxyType):
         return None
-    if kind.base.__name__ == "ndarray":
+    if kind.base is _ndarray():
         return obj.copy()
     copy = kind.base.__new__(type(obj))
     if kind.base is deque:
@@ -230,9 +236,10 @@ def _fill_sequence(copy: Any, cls: type, base: Any, items: list[Any]) -> Any:
         base.extend(copy, items)
     elif base is set:
         set.update(copy, items)
-    else:
-        for position, item in enumerate(items):
-            copy[sys.modules["numpy"].unravel_index(position, copy.shape)] = item
+    elif base is _ndarray():
+        places = copy.dtype.names or itertools.product(*map(range, copy.shape))
+        for place, item in zip(places, items, strict=False):
+            copy[place] = item
     return copy
 
 

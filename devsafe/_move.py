@@ -6,7 +6,7 @@ import torch
 
 from devsafe import _streams
 from devsafe._bus import Crossing
-from devsafe._devices import DeviceLike, indexed
+from devsafe._devices import DeviceLike, existing
 from devsafe._patterns import Selection, parse
 from devsafe._rebuild import Rebuild
 from devsafe._walk import Walk
@@ -15,7 +15,7 @@ Batch = TypeVar("Batch")
 
 
 class Transfer(Generic[Batch]):
-    """A move that is under way. It keeps the sources and the results alive, and only `wait` gives the batch."""
+    """A move that is under way. It keeps both ends alive, and only `wait` gives the batch."""
 
     def __init__(self, crossing: Crossing, rebuild: Rebuild) -> None:
         self._pending: tuple[Crossing, Rebuild] | None = crossing, rebuild
@@ -43,7 +43,7 @@ def move(
 ) -> Batch:
     """A copy of `batch` with every tensor on `device`, complete on return. `batch` is unchanged.
 
-    A tensor that cannot be moved raises an error that names its path. `dtype` casts floating-point tensors only.
+    A tensor that cannot be moved raises an error that names its path. `dtype` casts floats only.
     `skip` and `tensorize` take key names or dotted glob paths: `skip` leaves those entries as they are, and
     `tensorize` turns the number lists and NumPy arrays under them into tensors.
     """
@@ -70,7 +70,7 @@ def _start(
     tensorize: Selection,
     overlap: bool,
 ) -> Transfer[Batch]:
-    device = indexed(device)
+    device = existing(device)
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype casts floats only, so it must be one such as torch.bfloat16, not {dtype!r}.")
     walk = Walk(batch, parse(skip, "skip"), parse(tensorize, "tensorize"), dtype)
@@ -93,9 +93,9 @@ def synchronize(*things: Any) -> None:
     devices = set() if things else _cards_in_use()
     for thing in things:
         if isinstance(thing, torch.device | str | int):
-            devices.add(indexed(thing))
+            devices.add(existing(thing))
         elif isinstance(thing, list | tuple | set) and all(isinstance(item, torch.device) for item in thing):
-            devices.update(map(indexed, thing))
+            devices.update(map(existing, thing))
         else:
             devices.update(tensor.device for tensor in Walk(thing).tensors.values())
     for device in filter(_streams.is_card, devices):

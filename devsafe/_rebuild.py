@@ -101,6 +101,6 @@ def _refuse_if_sealed(node: Node, replaced: Container[int]) -> None:
         holder = min(sealed, key=lambda holder: len(holder.path()))
         raise DevsafeError(
             f"Cannot move the tensor at {node.path(_first_replaced(node, replaced))}: {holder.path()} is a "
-            f"{type(holder.obj).__name__}, which {holder.kind.refusal}. Move it yourself, or leave it where it "
-            "is with skip=."
+            f"{type(holder.obj).__name__}, which {holder.kind.refusal}. Move it yourself, or leave it "
+            "where it is with skip=."
         )

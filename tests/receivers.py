@@ -1,0 +1,120 @@
+"""What the tests of `share` run in other processes. Nothing here sets anything up."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import time
+
+import torch
+
+import devsafe
+
+
+def context():
+    """Starts processes that have imported torch already, where the system allows."""
+    if sys.platform == "win32":
+        return multiprocessing.get_context("spawn")
+    server = multiprocessing.get_context("forkserver")
+    server.set_forkserver_preload(["torch", "devsafe._share"])
+    return server
+
+
+def describe(batch):
+    return {key: (str(tensor.device), tensor.tolist()) for key, tensor in batch.items()}
+
+
+def read(parcel, device=None):
+    try:
+        return describe(parcel.open(device))
+    except devsafe.DevsafeError as error:
+        return error
+
+
+def read_and_spoil(parcel):
+    batch = parcel.open()
+    found = describe(batch)
+    for tensor in batch.values():
+        tensor.zero_()
+    return found
+
+
+def pass_on(parcel):
+    return parcel
+
+
+def make(size, device="cpu", transport="auto"):
+    return devsafe.share({"x": torch.arange(size, dtype=torch.float32, device=device)}, transport=transport)
+
+
+def reply_to(parcel, pipe):
+    pipe.send(read(parcel))
+
+
+def serve(queue, pipe):
+    for parcel in iter(queue.get, None):
+        pipe.send(read(parcel))
+
+
+def send_and_wait(pipe, *arguments):
+    pipe.send(make(*arguments))
+    pipe.recv()
+
+
+def receive_and_wait(pipe):
+    parcel = pipe.recv()
+    pipe.send(parcel.transport)
+    pipe.recv()
+
+
+@contextlib.contextmanager
+def running(target, *arguments, pipe_first=False):
+    """Start `target` with one end of a pipe, and give the process and the other end."""
+    ours, theirs = context().Pipe()
+    arguments = (theirs, *arguments) if pipe_first else (*arguments, theirs)
+    process = context().Process(target=target, args=arguments)
+    process.start()
+    theirs.close()
+    try:
+        yield process, ours
+    finally:
+        process.kill()
+        process.join()
+        ours.close()
+
+
+def by_every_route(new_parcel, pool):
+    """What receivers read. On no route does the sender keep its parcel."""
+    found = {"pool": pool.apply(read, (new_parcel(),))}
+    queue = context().Queue()
+    with running(serve, queue) as (_, pipe):
+        queue.put(new_parcel())
+        found["queue"] = pipe.recv()
+    with running(reply_to, new_parcel()) as (_, pipe):
+        found["argument"] = pipe.recv()
+    ours, theirs = context().Pipe()
+    ours.send(new_parcel())
+    found["pipe"] = pool.apply(read_from, (theirs,))
+    return found
+
+
+def read_from(pipe):
+    return read(pipe.recv())
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def own_files():
+    """The parcel files of this process."""
+    from devsafe import _tickets
+
+    return _tickets._own_region().parts()
+
+
+def descriptors():
+    return len(os.listdir("/dev/fd"))
