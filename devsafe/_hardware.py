@@ -32,7 +32,7 @@ def physical_count(backend: str) -> int:
 def visible(backend: str) -> list[str]:
     """The visible list of this process, checked against what torch counts."""
     env = dict(os.environ)
-    in_force = _masks.masks(backend, env)
+    in_force = tuple(_masks.masks(backend, env).items())
     started = _started_count(backend)
     if not in_force:
         return _masks.visible(backend, env, _count(backend) if started is None else started)
@@ -41,20 +41,22 @@ def visible(backend: str) -> list[str]:
     named = _masks.visible(backend, env, _masks.UNLIMITED)
     if started is None and named and named[0].startswith("MIG-"):
         # torch starts the driver to count MIG instances.
-        return named[: 1 if len(named) == 1 else _count_in_child(backend, tuple(in_force.items()))]
+        return named[: 1 if len(named) == 1 else _count_in_child(backend, in_force)]
     count = _count(backend) if started is None else started
+    if count > len(named) or (backend == "xpu" and count < len(named)):
+        named = _masks.visible(backend, env, physical_count(backend))
     if count == len(named):
         return named
-    named = _masks.visible(backend, env, physical_count(backend))
-    if backend == "xpu" and count != len(named):
+    if backend == "xpu":
         # Tiles, integrated GPUs and the selector's grammar make Intel's count differ from its mask.
         return _masks.visible(backend, {}, count)
-    if started is not None and count != _count_in_child(backend, tuple(in_force.items())):
+    if started is not None and (count > len(named) or count != _count_in_child(backend, in_force)):
         raise DeviceResolutionError(
             f"{_masks.describe(backend, env)} was set too late: the driver had already started, "
             f"and this process still sees {count} device(s). Set the mask before Python starts, or before "
             "the first import or call that touches the accelerator (is_available() does)."
         )
+    # The list ends at the first entry that does not exist.
     return named[:count]
 
 
