@@ -75,6 +75,8 @@ def folder() -> str:
 
 
 def _stem(label: str) -> str:
+    if not isinstance(label, str) or not label:
+        raise TypeError(f"A name must be a non-empty string, not {label!r}.")
     readable = re.sub(r"[^A-Za-z0-9]+", "_", label)[:32]
     return f"{_PREFIX}{readable}-{hashlib.sha256(label.encode()).hexdigest()[:12]}-"
 
@@ -93,30 +95,30 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
-def _reserve(fd: int, nbytes: int, path: str) -> None:
+def require(nbytes: int, *, refused: bool = False) -> None:
+    free = shutil.disk_usage(folder()).free
+    if refused or nbytes > free:
+        raise SharedMemoryError(
+            f"{nbytes:,} bytes of shared memory are needed and {free:,} are free in {folder()}. Enlarge it "
+            "(docker run --shm-size), or set DEVSAFE_SHM_DIR to a larger folder in every process."
+        )
+
+
+def _reserve(fd: int, nbytes: int) -> None:
     """Claim every page now. Merely sizing the file succeeds, and the first write is then a bus error."""
-    area = os.path.dirname(path)
+    require(nbytes)
     try:
-        if nbytes <= shutil.disk_usage(area).free:
-            os.ftruncate(fd, nbytes)
-            if sys.platform == "linux":
-                os.posix_fallocate(fd, 0, nbytes)
-            else:
-                zeros, left = bytes(2**20), nbytes
-                while left:
-                    left -= os.write(fd, zeros[:left])
-            return
+        os.ftruncate(fd, nbytes)
+        if sys.platform == "linux":
+            os.posix_fallocate(fd, 0, nbytes)
+        else:
+            zeros, left = bytes(2**20), nbytes
+            while left:
+                left -= os.write(fd, zeros[:left])
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG, errno.EDQUOT):
-            raise
-    raise SharedMemoryError(too_little(nbytes, area))
-
-
-def too_little(nbytes: int, area: str) -> str:
-    return (
-        f"{nbytes:,} bytes of shared memory are needed and {shutil.disk_usage(area).free:,} are free in {area}. "
-        "Enlarge it (docker run --shm-size), or set DEVSAFE_SHM_DIR to a larger folder in every process."
-    )
+        if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG, errno.EDQUOT):
+            require(nbytes, refused=True)
+        raise
 
 
 class Region:
@@ -126,7 +128,7 @@ class Region:
         """Attach to an existing region."""
         self.name, self._creator = name, 0
         try:
-            # A mapping keeps its descriptor's locks alive, in forked children too, so locks get their own.
+            # A mapping keeps its descriptor's locks alive, even after a fork, so locks get their own.
             self._adopt(_open(name))
             self.memory = _map(_open(name), mmap.ACCESS_WRITE)
         except (FileNotFoundError, ValueError):
@@ -139,7 +141,7 @@ class Region:
 
     @classmethod
     def create(cls, label: str, nbytes: int) -> "Region":
-        """A new region of zeros. It and its parts last until it is closed or collected, or this process ends."""
+        """A region of zeros. It and its parts last until it is closed or collected, or the process ends."""
         while True:
             name = os.path.join(folder(), _stem(label) + secrets.token_hex(8))
             fd = os.open(name, _FLAGS | os.O_CREAT | os.O_EXCL, 0o600)
@@ -159,7 +161,7 @@ class Region:
     @classmethod
     def _fill(cls, name: str, fd: int, nbytes: int) -> "Region":
         try:
-            _reserve(fd, max(nbytes, 1), name)
+            _reserve(fd, max(nbytes, 1))
             region = cls(name)
         except BaseException:
             os.close(fd)
@@ -196,7 +198,7 @@ class Region:
             _unlock(self._fd)
 
     def lease(self) -> mmap.mmap:
-        """A copy-on-write mapping of a part that is locked for reading. It holds such a lock while it lives."""
+        """A copy-on-write mapping of a read-locked part. It holds a read lock of its own while it lives."""
         try:
             fd = _open(self.name)
             _try_lock(fd, False)
@@ -224,7 +226,7 @@ class Region:
         _remove(self.name)
 
     def close(self) -> None:
-        """Release locks and, in the owner, remove the files. The mapping goes with the last reference to it."""
+        """Release locks and, in the owner, remove the files. The mapping goes with its last reference."""
         if self._creator == os.getpid():
             self.unlock()
         self._close_fd()
@@ -292,7 +294,7 @@ def sweep() -> None:
 
 
 def _after_fork() -> None:
-    # An inherited descriptor shares its locks: the child would keep a dead owner alive, or undo a reader's lock.
+    # Inherited descriptors share their locks: a child would keep a dead owner alive, or undo a reader's lock.
     for region in list(_regions):
         if region._close_fd.alive:
             region._close_fd()

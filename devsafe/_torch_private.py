@@ -36,3 +36,24 @@ def open_handle(handle: tuple[Any, ...], device: torch.device) -> torch.Tensor:
 def allocator_settings() -> str:
     """The allocator's settings as last set, by the environment or by a call. Empty if torch cannot say."""
     return getattr(torch._C, "_accelerator_getAllocatorSettings", str)()
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A module's own parameters, buffers and children. The public iterators are ten times slower."""
+    return module._parameters, module._buffers, module._modules
+
+
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def is_wrapper_tensor(tensor: torch.Tensor) -> bool:
+    """Whether a subclass, such as DTensor, stands between the tensor and its memory."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def storage_is_shared(tensor: torch.Tensor) -> bool:
+    """Whether another tensor in this process uses the same storage."""
+    storage = tensor.untyped_storage()
+    # One use is the tensor's, and one is the Python storage object's.
+    return torch._C._storage_Use_Count(storage._cdata) > 2

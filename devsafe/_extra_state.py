@@ -1,0 +1,70 @@
+"""Extra state as bytes. It is read with torch's restricted loader, which builds only plain data."""
+
+import io
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devsafe._errors import DevsafeError
+from devsafe._packing import same_bits
+from devsafe._state import Extra
+
+_REFUSED = (pickle.PickleError, AttributeError, TypeError)
+_REMEDY = (
+    "Use tensors, numbers, strings, lists, tuples and dicts, or allow the class in every process with "
+    "torch.serialization.add_safe_globals."
+)
+
+
+def dump(extras: dict[str, Extra]) -> bytes:
+    values = {name: extra.get() for name, extra in extras.items()}
+    try:
+        return _loadable(values) if values else b""
+    except _REFUSED:
+        for name, value in values.items():
+            try:
+                _loadable(value)
+            except _REFUSED as error:
+                raise DevsafeError(f"{name} holds something that cannot travel safely. {_REMEDY}") from error
+        raise
+
+
+def _loadable(value: Any) -> bytes:
+    file = io.BytesIO()
+    torch.save(value, file)
+    # Fail in the trainer, once, and not in every worker.
+    torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
+    return file.getvalue()
+
+
+def load(data: memoryview) -> dict[str, Any]:
+    try:
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True) if data else {}
+    except pickle.UnpicklingError as error:
+        raise DevsafeError(f"The extra state holds a class that is not allowed here. {_REMEDY}") from error
+
+
+def placed_like(value: Any, old: Any) -> Any:
+    """`value`, with each tensor on the device of the one that it replaces."""
+    if isinstance(value, Tensor) and isinstance(old, Tensor):
+        return value.to(old.device)
+    if isinstance(value, dict) and isinstance(old, Mapping):
+        value.update({key: placed_like(item, old.get(key)) for key, item in value.items()})
+    if type(value) in (list, tuple) and isinstance(old, list | tuple) and old:
+        return type(value)(placed_like(item, old[min(at, len(old) - 1)]) for at, item in enumerate(value))
+    return value
+
+
+def same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return isinstance(first, Tensor) and isinstance(second, Tensor) and same_bits(first, second)
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(same(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(same, first, second))
+    if type(first) is type(second) and hasattr(first, "__dict__"):
+        return same(vars(first), vars(second))
+    return bool(first == second or (first != first and second != second))
