@@ -1,6 +1,9 @@
 """Carries tensors to a device. Small ones are packed, and cross the bus in one copy."""
 
 import contextlib
+import functools
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,6 +21,8 @@ SMALL_BYTES = 256 * 2**10
 BUNDLE_BYTES = 64 * 2**20
 ALIGNMENT = 64
 
+# Neighbours that agree in these are treated alike, so a long list is examined only once.
+_TRAITS = operator.attrgetter("__class__", "layout", "is_nested", "requires_grad", "dtype", "device")
 # The dtypes that every backend can concatenate.
 _PACKED_DTYPES = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -107,25 +112,23 @@ class Crossing:
     def _sort(self, tensors: Iterable[Tensor]) -> tuple[dict[Any, list[Tensor]], list[Tensor]]:
         """The tensors to pack, by device and dtype, and the others."""
         small: dict[Any, list[Tensor]] = defaultdict(list)
-        others = []
-        tracking = torch.is_grad_enabled()
-        for tensor in tensors:
-            if is_plain(tensor) and tensor.nbytes <= SMALL_BYTES and not (tracking and tensor.requires_grad):
-                small[tensor.device, tensor.dtype].append(tensor)
+        others: list[Tensor] = []
+        for _, run in itertools.groupby(tensors, _TRAITS):
+            alike = list(run)
+            first = alike[0]
+            if first.dtype in _PACKED_DTYPES and self._is_raw_copy(first):
+                small[first.device, first.dtype] += [x for x in alike if x.nbytes <= SMALL_BYTES]
+                others += [x for x in alike if x.nbytes > SMALL_BYTES]
             else:
-                others.append(tensor)
-        for source, dtype in list(small):
-            if dtype not in _PACKED_DTYPES or not self._crosses_the_bus(source):
-                others += small.pop((source, dtype))
+                others += alike
         if sum(map(len, small.values())) == 1:
-            others += small.popitem()[1]
-        return small, others
+            return {}, others + [tensor for group in small.values() for tensor in group]
+        return {key: group for key, group in small.items() if group}, others
 
-    def _crosses_the_bus(self, source: torch.device) -> bool:
-        kinds = {source.type, self._device.type} - {"cpu"}
-        if source == self._device or len(kinds) != 1 or "meta" in kinds:
-            return False
-        return hasattr(getattr(torch, kinds.pop(), None), "synchronize")
+    def _is_raw_copy(self, tensor: Tensor) -> bool:
+        """Whether only bytes have to cross the bus, with nothing for autograd or a subclass to do."""
+        tracked = tensor.requires_grad and torch.is_grad_enabled()
+        return not tracked and is_plain(tensor) and _crosses_the_bus(tensor.device, self._device)
 
     def _plan(self, small: dict[Any, list[Tensor]]) -> list[_Bundle]:
         bundles: dict[torch.device, list[_Bundle]] = {}
@@ -145,7 +148,7 @@ class Crossing:
 
     def _send_alone(self, tensor: Tensor, overlap: bool) -> None:
         dtype = self._dtype_for(tensor.dtype)
-        if overlap and is_plain(tensor) and self._crosses_the_bus(tensor.device):
+        if overlap and self._is_raw_copy(tensor):
             # torch applies these two flags on the host without waiting for the copy.
             source = tensor.resolve_conj().resolve_neg()
             self._held.append(source)
@@ -155,7 +158,7 @@ class Crossing:
             return
         self._results[id(tensor)] = tensor.to(self._device, dtype)
         # Even a blocking copy between two cards returns before it has run.
-        if tensor.device.type == self._device.type and self._crosses_the_bus(tensor.device):
+        if tensor.device.type == self._device.type and _crosses_the_bus(tensor.device, self._device):
             self._cards[self._device] = None
 
     def _send_bundle(self, bundle: _Bundle, overlap: bool) -> None:
@@ -206,6 +209,15 @@ class Crossing:
         except (RuntimeError, TypeError, AssertionError) as error:
             found = f"{self._name(tensor)} ({tensor.device}, {tensor.dtype})"
             raise DevsafeError(f"Cannot move {found} to {self._device}: {error}") from error
+
+
+@functools.cache
+def _crosses_the_bus(source: torch.device, target: torch.device) -> bool:
+    """Whether this is a copy to, from or between the cards of one backend that can be waited for."""
+    kinds = {source.type, target.type} - {"cpu"}
+    if source == target or len(kinds) != 1 or "meta" in kinds:
+        return False
+    return hasattr(getattr(torch, kinds.pop(), None), "synchronize")
 
 
 def _runs(sizes: list[int], limit: int) -> Iterator[tuple[int, int]]:

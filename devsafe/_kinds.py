@@ -17,6 +17,7 @@ import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any
 
 import torch
@@ -80,7 +81,7 @@ class Parts:
 @functools.lru_cache(maxsize=1024)
 def kind_of(cls: type) -> Kind | None:
     """None for a class whose instances are never looked into."""
-    if cls in SCALARS or issubclass(cls, _PROGRAM):
+    if cls in SCALARS or issubclass(cls, _PROGRAM) or (issubclass(cls, Number) and not cls.__dictoffset__):
         return None
     tensordict = _tensordicts.is_tensordict(cls)
     if issubclass(cls, torch.nn.Module):

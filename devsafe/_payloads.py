@@ -141,7 +141,7 @@ class Handles(Payload):
         buffers = [self._host]
         try:
             for card, handle in zip(label["cards"][1:], self._handles, strict=True):
-                buffers.append(self._import(_cards.Card(*card), handle))
+                buffers.append(self._import(card, handle))
             yield buffers
         finally:
             buffers.clear()
@@ -168,7 +168,7 @@ class Handles(Payload):
             raise DevsafeError(
                 f"Cannot open the parcel's handle to {device}, though handles work beside the sender. This "
                 "process may be in another container, or lack the rights that expandable_segments needs "
-                f'(allocator settings: {allocator_settings() or "none"}). '
+                f"(allocator settings: {allocator_settings() or 'none'}). "
                 f'Share with transport="host". torch says: {error}'
             ) from error
 
@@ -220,8 +220,10 @@ def _new_file(nbytes: int) -> Iterator[tuple[str, Tensor]]:
 
 def _private_buffer(device: torch.device, nbytes: int) -> Tensor:
     """A handle exposes a whole allocator segment. Streams share none, so this one holds only parcels."""
-    with _streams.on_side_stream(device, "parcels") if nbytes else contextlib.nullcontext():
-        return torch.empty(nbytes, dtype=torch.uint8, device=device if nbytes else HOST)
+    if not nbytes:
+        return torch.empty(0, dtype=torch.uint8, device=HOST)
+    with _streams.on_side_stream(device, "parcels"):
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
 
 
 def _let_go(hold: str, pid: int) -> None:

@@ -44,7 +44,7 @@ class Parcel(Generic[Batch]):
         target = None if device is None else existing(device)
         payload, label = self._payload, self._label
         with payload.opened(label) as buffers:
-            devices = [target or self._home_of(_cards.Card(*card)) for card in label["cards"]]
+            devices = [target] * len(buffers) if target else list(map(self._home_of, label["cards"]))
             return read(buffers, label["tail_bytes"], devices, label["code"])
 
     def close(self) -> None:
@@ -56,7 +56,7 @@ class Parcel(Generic[Batch]):
         device = card.device if self._label["sender"] == _payloads.this_process() else _cards.find(card)
         if device is None:
             advice = "Its tensors stay on the host. Call open(device) to choose their place."
-            warnings.warn(f"{_cards.why_not_found(card)} {advice}", StagingWarning, stacklevel=4)
+            warnings.warn(f"{_cards.why_not_found(card)} {advice}", StagingWarning, stacklevel=3)
         return device or HOST
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -99,7 +99,7 @@ def share(obj: Batch, *, transport: str = "auto") -> Parcel[Batch]:
     snapshot = Snapshot(obj)
     label = {
         "sender": _payloads.this_process(),
-        "cards": [tuple(_cards.describe(device)) for device in snapshot.devices],
+        "cards": list(map(_cards.describe, snapshot.devices)),
         "sizes": snapshot.sizes,
         "tail_bytes": snapshot.tail_bytes,
         "code": snapshot.code,

@@ -125,9 +125,10 @@ class Walk:
 
     def _tensorize(self, node: Node, position: int) -> torch.Tensor:
         numbers = node.parts.values[position]
+        samples = node.parts.values if isinstance(node.parts.key(position), Index) else []
         if id(numbers) not in self.made:
             try:
-                self.made[id(numbers)] = numbers, _to_tensor(numbers, node.parts.values, self._dtype)
+                self.made[id(numbers)] = numbers, _to_tensor(numbers, samples, self._dtype)
             except (TypeError, ValueError, RuntimeError, OverflowError) as error:
                 raise DevsafeError(
                     f"Cannot turn {node.path(position)} into a tensor: {error}. Take it out of tensorize=."
@@ -149,12 +150,12 @@ def _is_numeric(value: Any) -> bool:
     return numpy is not None and isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc"
 
 
-def _to_tensor(numbers: Any, siblings: list[Any], dtype: torch.dtype | None) -> torch.Tensor:
+def _to_tensor(numbers: Any, samples: list[Any], dtype: torch.dtype | None) -> torch.Tensor:
     if not isinstance(numbers, list | tuple):
         return torch.from_numpy(numbers.astype(numbers.dtype.newbyteorder("="), order="C"))
     if not numbers:
         # An empty sample among lists of token ids must not become a float tensor.
-        for like in siblings:
+        for like in samples:
             if isinstance(like, torch.Tensor) or (type(like) in (list, tuple) and like and _is_numeric(like)):
                 return torch.empty(0, dtype=torch.as_tensor(like).dtype, device="cpu")
     tensor = torch.tensor(numbers, device="cpu")

@@ -118,3 +118,7 @@ def own_files():
 
 def descriptors():
     return len(os.listdir("/dev/fd"))
+
+
+def total(parcel):
+    return parcel.open()["x"].sum().item()
