@@ -1,0 +1,94 @@
+"""What an operator does to its arguments, worked out once from its schema."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from devsafe.sanitizer import _private
+
+# Their tensor arguments give only a shape, a dtype or an address.
+_NO_ACCESS = {
+    "_has_compatible_shallow_copy_type",
+    "_has_same_storage_numel",
+    "_new_zeros_with_same_feature_meta",
+    "_unsafe_view",
+    "is_pinned",
+    "is_same_size",
+    "is_set_to",
+    "record_stream",
+    "resize_",
+    "resize_as_",
+    "set_",
+    "unsafe_split",
+    "unsafe_split_with_sizes",
+}
+# The host must learn a value before they return, though torch has no tag on them that says so.
+_WAITS = {"_linalg_check_errors", "barrier", "is_nonzero"}
+_COPIES = {"_to_copy", "copy_", "_foreach_copy_"}
+_INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_"}
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    name: str
+    # (position, keyword, is written) for each argument whose memory is touched
+    touched: tuple[tuple[int, str, bool], ...]
+    allocates: bool
+    fills: bool
+    waits: bool
+    copies: bool
+    indexes: bool
+    collective: bool
+    builtin: bool
+    composite: bool
+    inert: bool
+
+
+def describe(function: Any) -> Operator:
+    namespace, name, arguments, returns = _private.schema(function)
+    builtin = namespace == "aten"
+    # lift_fresh is how torch.tensor() and torch.from_numpy() announce their result.
+    fresh = builtin and name == "lift_fresh"
+    like = builtin and (name.startswith("new_") or name.endswith("_like"))
+    shape_only = namespace == "prim" or (builtin and (name in _NO_ACCESS or name.startswith("sym_")))
+    shape_only |= torch.Tag.inplace_view in function.tags
+    touched = tuple(
+        (position, argument.name, argument.alias_info is not None)
+        for position, argument in enumerate(arguments)
+        if "Tensor" in str(argument.type) and not shape_only
+        if (argument.alias_info.is_write if argument.alias_info else not like)
+    )
+    results = [result for result in returns if "Tensor" in str(result.type) and result.alias_info is None]
+    allocates = fresh or (bool(results) and not shape_only and namespace != "c10d")
+    learns = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(function.tags)
+    return Operator(
+        name=name,
+        touched=touched,
+        allocates=allocates,
+        fills="empty" not in name,
+        waits=fresh or name in _WAITS or (bool(learns) and name not in _INDEXING),
+        copies=builtin and name in _COPIES,
+        indexes=builtin and name in _INDEXING,
+        collective=namespace == "c10d",
+        builtin=builtin,
+        composite=_private.is_composite(function),
+        inert=not (touched or allocates or name in ("set_", "record_stream")),
+    )
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def indexing_waits(operator: Operator, args: tuple[Any, ...]) -> bool:
+    """A mask must be counted, and indices on the host go up in a blocking copy."""
+    indices = tensors_in(args[1])
+    masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8)]
+    if "put" in operator.name and len(indices) == len(masks) == 1 and args[2].is_cpu and args[2].numel() == 1:
+        return masks[0].is_cpu  # torch turns this one into masked_fill_.
+    return bool(masks) or any(index.is_cpu for index in indices)

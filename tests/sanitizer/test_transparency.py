@@ -1,0 +1,83 @@
+"""The sanitizer changes no result, and leaves nothing behind."""
+
+import copy
+import io
+import os
+import pickle
+import threading
+import warnings
+
+import pytest
+import torch
+
+from devsafe.sanitizer import sanitize
+
+
+def train():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(8, 8), torch.nn.LayerNorm(8), torch.nn.Dropout(), torch.nn.GELU()
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+    for _ in range(3):
+        model(torch.randn(4, 8)).square().mean().backward()
+        optimizer.step()
+    with torch.inference_mode():
+        return copy.deepcopy(model)(torch.randn(2, 2, 8)).reshape(-1).to(torch.float64).tolist()
+
+
+def unusual_tensors():
+    sparse = torch.eye(3).to_sparse()
+    nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
+    jagged = torch.nested.nested_tensor([torch.ones(2, 2), torch.ones(3, 2)], layout=torch.jagged)
+    torch.save([sparse, torch.empty(2, device="meta")], file := io.BytesIO())
+    return [
+        repr(torch.sparse.mm(sparse, torch.ones(3, 1))),
+        repr(torch.load(io.BytesIO(file.getvalue()))),
+        (nested * 2).to(torch.float64).unbind()[1].tolist(),
+        (jagged * 2).values().tolist(),
+        torch.func.vmap(torch.func.grad(torch.sin))(torch.ones(2)).tolist(),
+        (torch.tensor([1j]).conj() * 2).tolist(),
+        pickle.loads(pickle.dumps(torch.nn.Parameter(torch.ones(2)))).tolist(),
+        [10, 20][torch.tensor(1)],
+    ]
+
+
+def compiled():
+    return torch.compile(lambda x: x.sin() + 1, backend="eager", fullgraph=True)(torch.ones(2)).tolist()
+
+
+@pytest.mark.parametrize("program", [train, unusual_tensors, compiled])
+def test_results_are_the_same(program):
+    with warnings.catch_warnings(action="ignore"):
+        with sanitize():
+            checked = program()
+        assert checked == program()
+
+
+def test_torch_is_as_it_was_afterwards():
+    owners = (
+        torch.Tensor,
+        torch.Event,
+        torch.Stream,
+        torch.UntypedStorage,
+        torch.accelerator,
+        threading.Thread,
+    )
+    before = [dict(vars(owner)) for owner in owners]
+    with pytest.raises(KeyError), sanitize():
+        assert [dict(vars(owner)) for owner in owners] != before
+        raise KeyError
+    assert [dict(vars(owner)) for owner in owners] == before
+    assert torch._C._len_torch_dispatch_stack() == 0
+    assert "sanitizer" not in os.environ.get("DEVSAFE_ON_TORCH_IMPORT", "")
+
+
+def test_a_thread_may_outlive_the_block():
+    go, results = threading.Event(), []
+    thread = threading.Thread(target=lambda: go.wait() and results.append(torch.ones(2).sum().item()))
+    with sanitize():
+        thread.start()
+    go.set()
+    thread.join()
+    assert results == [2]
