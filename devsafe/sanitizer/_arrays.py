@@ -28,7 +28,7 @@ class _Upload(NamedTuple):
 
 
 class Arrays:
-    def __init__(self, report: Callable[[Finding], None]) -> None:
+    def __init__(self, report: Callable[[Finding], object]) -> None:
         self.report = report
         self.exposed: weakref.WeakKeyDictionary[Buffer, Place] = weakref.WeakKeyDictionary()
         self.uploads: list[_Upload] = []

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from devsafe.sanitizer import _private
+from devsafe.sanitizer import _effects, _mixed, _private
 from devsafe.sanitizer._operators import Operator, describe
 from devsafe.sanitizer._tracker import Tracker
 
@@ -47,11 +47,11 @@ class _Watch(_private.Mode):
             if not operator.inert:
                 _thread.paused = True
                 with active.lock:
-                    active.operator(operator, args, kwargs, result)
+                    _effects.apply(active, operator, args, kwargs, result)
             return result
         except RuntimeError as error:
             with active.lock:
-                active.failed(operator.name, [*args, *kwargs.values()], error)
+                _mixed.explain(active, operator.name, [*args, *kwargs.values()], error)
             raise
         finally:
             _thread.paused = False

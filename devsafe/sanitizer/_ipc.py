@@ -48,7 +48,7 @@ def _stop(tracker: Tracker, storage: torch.UntypedStorage, reason: str | None) -
     if reason is None or not storage.nbytes():
         return
     with tracker.lock:
-        memory = tracker.track(storage)
+        memory = tracker.memory_of(storage)
         created = memory.buffer.created if memory else None
         finding = _wording.unsafe_export(str(storage.device), reason, here(), created)
         if tracker.journal.add(finding):
@@ -71,10 +71,12 @@ def _import(
         card, found = sent[0], _card(index)
         if found != card:
             with tracker.lock:
-                tracker.add(_wording.mislabelled_import(f"cuda:{index}", card, found, here(), sent[1]))
+                tracker.journal.add(
+                    _wording.mislabelled_import(f"cuda:{index}", card, found, here(), sent[1])
+                )
     storage = call()
     with tracker.lock:
-        tracker.track(storage, here())  # Known from now on, so it is not taken for an allocation.
+        tracker.memory_of(storage, here())  # Known from now on, so it is not taken for an allocation.
     return storage
 
 
@@ -84,7 +86,7 @@ def _share_host(tracker: Tracker, call: Call, storage: torch.UntypedStorage) -> 
         _stop(tracker, storage, f"torch cannot share {storage.device.type} memory")
     else:
         with tracker.lock:
-            if memory := tracker.track(storage):
+            if memory := tracker.memory_of(storage):
                 tracker.order.host_access(memory.buffer, whole(storage.nbytes()), False, here())
     return call()
 

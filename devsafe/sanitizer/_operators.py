@@ -1,5 +1,6 @@
 """What an operator does to its arguments, worked out once from its schema."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,7 @@ _NO_ACCESS = {
 }
 # The host must learn a value before they return, though torch has no tag on them that says so.
 _WAITS = {"_linalg_check_errors", "barrier", "is_nonzero"}
+_SEQUENCES = (list, tuple)
 _COPIES = {"_to_copy", "copy_", "_foreach_copy_"}
 _INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_"}
 
@@ -77,12 +79,12 @@ def describe(function: Any) -> Operator:
     )
 
 
-def tensors_in(value: object) -> list[torch.Tensor]:
+def tensors_in(value: object) -> Sequence[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, list | tuple):
+        return (value,)
+    if isinstance(value, _SEQUENCES):
         return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+    return ()
 
 
 def indexing_waits(operator: Operator, args: tuple[Any, ...]) -> bool:

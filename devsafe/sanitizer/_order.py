@@ -74,7 +74,7 @@ class Race(NamedTuple):
 
 
 class Order:
-    def __init__(self, report: Callable[[Race], None]) -> None:
+    def __init__(self, report: Callable[[Race], object]) -> None:
         self.report = report
         self.streams: dict[tuple[str, int], Stream] = {}
         self.last_wait: Wait | None = None

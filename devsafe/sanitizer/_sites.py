@@ -37,7 +37,7 @@ def here() -> Place:
             package, package_at = code, frame.f_lasti
         frame = frame.f_back
     cause = getattr(threading.current_thread(), "_devsafe_cause", None) or backward_calls[-1]
-    return cause if package is None else (cause[0], cause[1], package, package_at)
+    return cause[0], cause[1], package or cause[2], package_at if package else cause[3]
 
 
 def blame(thread: threading.Thread, place: Place) -> None:

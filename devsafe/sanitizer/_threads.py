@@ -1,5 +1,6 @@
 """Carries the dispatch mode, which torch keeps for each thread, into new threads."""
 
+import sys
 import threading
 from collections.abc import Callable
 
@@ -10,6 +11,16 @@ from devsafe.sanitizer._tracker import Tracker
 
 def install() -> None:
     wrap(threading.Thread, "start", _start)
+    # Ray runs a threaded actor on threads made in C++. Each task begins with this call.
+    ray_functions = getattr(sys.modules.get("ray._private.function_manager"), "FunctionActorManager", None)
+    wrap(ray_functions, "get_execution_info", _begin_task, pause=False)
+
+
+def _begin_task(tracker: Tracker, call: Callable[[], object], *args: object, **kwargs: object) -> object:
+    tracker.ranks.verdicts.clear()  # Each task has its own assignment.
+    if not mode.is_on():
+        mode.turn_on()
+    return call()
 
 
 def _start(tracker: Tracker, call: Callable[[], None], thread: threading.Thread) -> None:

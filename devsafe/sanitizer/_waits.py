@@ -9,7 +9,7 @@ from devsafe.sanitizer import _private
 from devsafe.sanitizer._hooks import wrap
 from devsafe.sanitizer._order import Clock, Stream
 from devsafe.sanitizer._sites import backward_calls, here
-from devsafe.sanitizer._tracker import Tracker
+from devsafe.sanitizer._tracker import HOST, Tracker
 
 Call = Callable[[], Any]
 
@@ -53,8 +53,7 @@ def _device(device: Any = None) -> torch.device:
 
 def _stream(tracker: Tracker, stream: Any = None) -> Stream:
     if stream is None:
-        device = _device()
-        return tracker.stream(str(device), device.index)
+        return tracker.stream(tracker.card(_device()) or HOST)
     return tracker.order.stream(str(stream.device), stream.stream_id)
 
 
@@ -160,8 +159,7 @@ def _set_device(tracker: Tracker, call: Call, device: Any) -> None:
 def _backward(tracker: Tracker, call: Call, *args: Any, **kwargs: Any) -> Any:
     """A backward pass starts after the caller's current streams, and they go on after it."""
     with tracker.lock:
-        cards = {torch.device(device) for device, _ in tracker.order.streams}
-        callers = [tracker.stream(str(card), card.index) for card in cards]
+        callers = [tracker.stream(card) for card in tracker.cards.values() if card and card is not HOST]
         tracker.backward = tracker.backward or Stream("", "")
         backward_calls.append(place := here())
         for stream in callers:

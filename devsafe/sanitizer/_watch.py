@@ -17,7 +17,7 @@ _undo = contextlib.ExitStack()
 
 def start(journal: Journal) -> None:
     """Watch from now on."""
-    _hooks.tracker = Tracker(journal, on_new_backend=_install)
+    _hooks.tracker = Tracker(journal, on_new_card=_install)
     _undo.callback(_hooks.stop)
     journal.enrol()
     _install()

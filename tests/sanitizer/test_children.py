@@ -72,17 +72,16 @@ def test_under_torchrun_only_the_allocation_before_set_device_is_reported(tmp_pa
 
 RAY = """
     from casebook.local_ray import local_ray
+    import devsafe, torch
+    from safetensors.torch import load_file, save_file
 
     class Worker:
         def run(self, file):
-            import devsafe, torch
-            from safetensors.torch import load_file
             torch.cuda.set_device(devsafe.resolve_device())
             load_file(file, "cuda")
             return devsafe.load(file)["weight"].to("cpu", non_blocking=True)
 
-    import sys, torch, safetensors.torch
-    safetensors.torch.save_file({"weight": torch.ones(4)}, file := __file__ + ".safetensors")
+    save_file({"weight": torch.ones(4)}, file := __file__ + ".safetensors")
     with local_ray(env={"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}, num_gpus=2, num_cpus=2) as ray:
         workers = [ray.remote(num_gpus=1, max_concurrency=threads)(Worker).remote() for threads in (1, 2)]
         ray.get([worker.run.remote(file) for worker in workers])
