@@ -1,20 +1,21 @@
 """Hands whole versions from one writer to any number of readers, none of which it ever waits for."""
 
-# The head region holds the manifest, the latest version and the number of the slot that it is in. The writer's
-# lock on the head says that it lives. A slot is a region that holds one version, in one of these states:
+# The head region holds the manifest, the latest version and the number of its slot. The writer's lock on
+# the head says that it lives. A slot is a region that holds one version, in one of these states:
 #
 #   free      not the latest, and unlocked. Its old version can still be read until it is reused.
-#   writing   locked exclusively. Its version reads 0 from the first write until the last has landed.
+#   writing   locked exclusively. Its version reads 0 from before the first write until the last has landed.
 #   latest    whole, and named by the head.
 #   pinned    whole, and under a shared lock from each reader that is copying it or pointing at it.
 #
-# The writer locks a free slot, or makes one if all are pinned; fills it; unlocks it; names it in the head; and
-# wakes the readers. Only when no memory is left for another slot does it reuse the latest, if that is unpinned.
-# A reader pins the slot that the head names, and then trusts the slot's own version, not the head's. If it is
-# too late for the lock, the head has moved or is about to.
+# The writer locks a free slot, or makes one if all are pinned; fills it; unlocks it; names it in the head;
+# and wakes the readers. It reuses the latest only if that is unpinned and no memory is left for another.
+# A reader pins the slot that the head names, and then trusts the slot's own version, not the head's. If it
+# is too late for the lock, the head has moved or is about to. The lock calls also order the memory accesses.
 #
-# No lock is ever waited for, and the kernel releases those of the dead. So a stopped reader costs one slot, a
-# killed reader nothing, and a killed writer leaves only a slot that reads 0.
+# No lock is ever waited for, and the kernel releases those of the dead. So a stopped reader costs one slot,
+# a killed reader nothing, and a killed writer leaves at worst a slot that reads 0. The name of a head is never
+# reused, so a reader cannot mistake a restarted writer's versions for those of its own.
 
 import contextlib
 import os
@@ -28,7 +29,7 @@ from devsafe._packing import Block
 from devsafe._shared_memory import Region
 
 HEADER = 64  # bytes before a region's contents, read as 64-bit words:
-_VERSION, _LENGTH, _SLOT, _FORMAT = range(4)
+_VERSION, _LENGTH, _SLOT, _FORMAT, _RETIRED = range(5)
 _THIS_FORMAT = 1
 # A spare slot is given back once this many versions in a row have not needed it.
 _PATIENCE = 16
@@ -112,7 +113,7 @@ class Writer:
             last = self._slots.get(latest)
             if last and len(last.block.memory) >= nbytes and last.region.try_lock(exclusive=True):
                 return latest
-            raise SharedMemoryError(f"No published version can be reused yet, and {error}") from None
+            raise SharedMemoryError(f"Subscribers keep or are copying every version. {error}") from None
         # Readers lock only slots that the head has named, so this succeeds.
         self._slots[number].region.try_lock(exclusive=True)
         return number
@@ -132,11 +133,10 @@ class Writer:
             self._retire(number)
 
     def _retire(self, number: int) -> None:
-        self._slots[number].words[_VERSION] = 0
-        region = self._slots.pop(number).region
-        region.unlink(shrink=True)
-        region.unlock()
-        region.close()
+        slot = self._slots.pop(number)
+        slot.words[_VERSION], slot.words[_RETIRED] = 0, True
+        slot.region.unlink(shrink=True)
+        slot.region.close()
 
     def close(self) -> None:
         self._head.region.close()
@@ -166,15 +166,13 @@ class Reader:
 
     def _attach_slots(self) -> None:
         """Map them early, so that a last version can be read after the writer has removed the names."""
-        numbers = set(map(int, self._head.region.parts()))
-        if numbers:
-            self._slots = {number: slot for number, slot in self._slots.items() if number in numbers}
-        for number in numbers - self._slots.keys():
+        self._slots = {number: slot for number, slot in self._slots.items() if not slot.words[_RETIRED]}
+        for number in set(map(int, self._head.region.parts())) - self._slots.keys():
             with contextlib.suppress(PeerGoneError):
                 self._slots[number] = Slot(Region(f"{self._head.region.name}.{number}"))
 
     def pin_newer(self, version: int, timeout: float | None) -> Slot | None:
-        """Wait for a version after `version` and pin its slot. The caller must call `unpin`, come what may."""
+        """Wait for a version after `version` and pin it. The caller must call `unpin`, come what may."""
         head, deadline = self._head, _deadline(timeout)
         while True:
             seen = head.words[_VERSION]
@@ -199,6 +197,11 @@ class Reader:
         if number not in self._slots:
             self._attach_slots()
         slot = self._slots.get(number)
+        if not slot and number == self._head.words[_SLOT] and self._head.region.owner_alive():
+            raise SharedMemoryError(
+                f"Something removed the files of publisher {self._name!r} from {_shared_memory.folder()}. "
+                "systemd does so at logout unless RemoveIPC=no. Restart the publisher."
+            )
         if slot and slot.region.try_lock(exclusive=False):
             if slot.version > version:
                 return slot

@@ -80,7 +80,8 @@ class Manifest:
                 problems.append(f"{names[0]}: missing from the published weights")
             held = (sent_dtype(tensor, dtype), tuple(tensor.shape))
             problems += [
-                f"{entry.names[0]}: is {_label(held[0])} {held[1]}, published as {_label(entry.dtype)} {entry.shape}"
+                f"{entry.names[0]}: is {_label(held[0])} {held[1]}, "
+                f"published as {_label(entry.dtype)} {entry.shape}"
                 for entry in entries
                 if held != (entry.dtype, entry.shape)
             ]

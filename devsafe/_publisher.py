@@ -39,7 +39,7 @@ class WeightPublisher:
         return self._name
 
     def publish(self) -> int:
-        """Make what the source holds now the latest version, and return its number. Waits for no subscriber."""
+        """Make what the source holds now the latest version, and return its number. Waits for nobody."""
         with self._lock:
             if self._writer is None:
                 raise DevsafeError(f"Publisher {self._name!r} is closed.")

@@ -201,9 +201,12 @@ class Region:
         """A copy-on-write mapping of a read-locked part. It holds a read lock of its own while it lives."""
         try:
             fd = _open(self.name)
-            _try_lock(fd, False)
         except FileNotFoundError:
-            fd = os.dup(self._fd)  # The owner is gone, so nothing will write again.
+            # With no name there is no second lock to be had.
+            duplicate = mmap.mmap(-1, len(self.memory), access=mmap.ACCESS_COPY)
+            duplicate[:] = self.memory
+            return duplicate
+        _try_lock(fd, False)
         return _map(fd, mmap.ACCESS_COPY)
 
     def wait(self, seen: int, seconds: float) -> None:

@@ -118,8 +118,8 @@ class State:
                 continue
             if _unwrapped(key) not in names and value.data_ptr() not in addresses:
                 raise DevsafeError(
-                    f"{key} is in state_dict() but is no parameter, buffer or extra state, so it would go stale. "
-                    "Register it as a buffer, or pass a mapping of the tensors to sync."
+                    f"{key} is in state_dict() but is no parameter, buffer or extra state, so it would go "
+                    "stale. Register it as a buffer, or pass a mapping of the tensors to sync."
                 )
 
 

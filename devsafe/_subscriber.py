@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from devsafe import _extra_state
 from devsafe._channel import HEADER, Reader, Slot
-from devsafe._errors import DevsafeError
+from devsafe._errors import DevsafeError, PeerGoneError
 from devsafe._manifest import Entry, refuse
 from devsafe._packing import Copier, is_plain, same_bits, unexpanded
 from devsafe._state import State, Weights, fingerprint, identity
@@ -23,9 +23,9 @@ _ATTEMPTS = 3
 class WeightSubscriber:
     """Keeps `target` up to date, in place, with the `WeightPublisher` called `name`.
 
-    With `copy=False`, CPU tensors point at the shared version and are not copied. With `keep=True`, the version
-    held stays in shared memory, so that `verify` works however far the publisher has run ahead. `timeout` is how
-    long to wait for the publisher to start; None is for ever.
+    With `copy=False`, CPU tensors point at the shared version and are not copied. With `keep=True`, the
+    version held stays in shared memory, so that `verify` works however far the publisher has run ahead.
+    `timeout` is how long to wait for the publisher to start; None is for ever.
     """
 
     def __init__(
@@ -55,9 +55,9 @@ class WeightSubscriber:
         return self._version
 
     def pull(self, timeout: float | None = 0.0) -> int | None:
-        """Apply the latest version and return its number, or None if nothing newer came within `timeout` seconds.
+        """Apply the latest version and return its number, or None if nothing newer came in time.
 
-        `timeout=None` waits until there is one. Raises PeerGoneError once the publisher has closed or died.
+        `timeout` is in seconds; None is for ever. Raises PeerGoneError once the publisher has closed or died.
         """
         reader = self._open()
         with self._lock:
@@ -67,11 +67,14 @@ class WeightSubscriber:
                     return None
                 self._apply(slot)
                 return self._version
+            except PeerGoneError:
+                self._open()  # Closing the subscriber ends the wait in the same way.
+                raise
             finally:
                 reader.unpin()
 
     def verify(self) -> None:
-        """Compare the target with the version that it should hold, bit for bit. Raises WeightMismatchError."""
+        """Compare the target with its version, bit for bit. WeightMismatchError names what differs."""
         reader = self._open()
         with self._lock:
             if not self._version:
@@ -80,7 +83,7 @@ class WeightSubscriber:
                 slot = reader.pin_again(self._version)
                 if slot is None:
                     raise DevsafeError(
-                        f"Version {self._version} has left shared memory, so there is nothing to compare with. "
+                        f"Version {self._version} has left shared memory, so it cannot be compared. "
                         "Call verify() right after pull(), or subscribe with keep=True."
                     )
                 differing = self._differing(slot)
@@ -89,7 +92,7 @@ class WeightSubscriber:
             refuse(
                 f"The target differs from version {self._version} of publisher {self._name!r} in:",
                 differing,
-                "Something changed these after pull(). A forward pass in training mode does so to some buffers.",
+                "Something changed these after pull(). In training mode, a forward pass changes some buffers.",
             )
 
     def close(self) -> None:
@@ -172,15 +175,17 @@ class WeightSubscriber:
             for name, value in undo.items():
                 self._state.extras[name].set(value)
 
-        # set_extra_state is user code and may fail, so it goes first, while there is a way back.
+        way_out = roll_back
         try:
+            # set_extra_state is user code and may fail, so it goes first, while there is a way back.
             if self._manifest.extras:
                 self._set_extras(slot, undo)
                 tensors = self._plan()
+            way_out = commit
+            commit()
         except BaseException:
-            self._finish(roll_back)
+            self._finish(way_out)
             raise
-        self._finish(commit)
 
     def _set_extras(self, slot: Slot, undo: dict[str, Any]) -> None:
         for name, value in _extra_state.load(slot.contents[self._manifest.nbytes :]).items():
@@ -189,23 +194,19 @@ class WeightSubscriber:
             extra.set(_extra_state.placed_like(value, undo[name]))
 
     def _finish(self, step: Callable[[], None]) -> None:
-        """Repeat `step` until it completes, and only then raise what interrupted it, such as Ctrl-C."""
-        interruption, failures = None, 0
-        while failures < _ATTEMPTS:
+        """Repeat `step` until it completes. Ctrl-C and exiting signal handlers do not count as failures."""
+        failures = 0
+        while True:
             try:
-                step()
-                break
+                return step()
             except BaseException as error:
-                interruption = interruption or error
                 failures += isinstance(error, Exception)
-        else:
-            self._version = 0
-            raise DevsafeError(
-                "The target could not be written and now holds no whole version, so .version is 0. "
-                "Mend the cause above and pull again."
-            ) from interruption
-        if interruption is not None:
-            raise interruption
+                if failures == _ATTEMPTS:
+                    self._version = 0
+                    raise DevsafeError(
+                        "The target could not be written and now holds no whole version, so .version is 0. "
+                        "Mend the cause above and pull again."
+                    ) from error
 
     def _check_overlaps(self, tensors: list[Tensor], slot: Slot) -> None:
         """Where the target uses one piece of memory twice, the values for it must agree."""
@@ -216,7 +217,7 @@ class WeightSubscriber:
             if not all(same_bits(written, view) for view in views):
                 clashes.append(" and ".join(entry.names[0] for entry in entries))
         refuse(
-            "These are tied or expanded in the target but their published values differ, so nothing was written:",
+            "These are tied or expanded in the target but not in the published values, so nothing was written:",
             clashes,
             "Give each its own memory in the target, with .clone().",
         )

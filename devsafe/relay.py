@@ -1,5 +1,7 @@
 """Carries a publisher's versions to the other nodes of a Ray cluster. Needs Ray."""
 
+import contextlib
+import math
 import pickle
 import threading
 import time
@@ -19,6 +21,8 @@ __all__ = ["Relay"]
 
 # How often to look for new nodes, and how long to leave a node alone after a failure.
 _SURVEY_SECONDS = 0.5
+# How long closing waits for a node, at each step.
+_GRACE_SECONDS = 5.0
 
 
 class _Mirror:
@@ -50,6 +54,10 @@ class _Node:
     retry_at: float = 0.0
     warned: bool = False
 
+    @property
+    def ready(self) -> bool:
+        return self.in_flight is None and self.retry_at <= time.monotonic()
+
 
 class Relay:
     """Until it is closed, `WeightSubscriber(name, ...)` works on every node. Make it on the publisher's node.
@@ -75,38 +83,44 @@ class Relay:
         return {node_id: node.version for node_id, node in self._nodes.items()}
 
     def _run(self) -> None:
-        surveyed = -_SURVEY_SECONDS
         try:
-            while ray.is_initialized() and not self._closed.is_set():
-                if time.monotonic() - surveyed >= _SURVEY_SECONDS:
-                    alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]} - {self._home}
-                    self._nodes = {node_id: self._nodes.get(node_id) or _Node() for node_id in alive}
-                    surveyed = time.monotonic()
-                self._step()
-        except PeerGoneError:
-            self._collect(timeout=5)  # The last version may be on its way.
+            with contextlib.suppress(PeerGoneError):
+                self._relay()
+            # Nodes that keep up still get the last version.
+            if ray.is_initialized():
+                self._collect(_GRACE_SECONDS)
+                self._send()
+                self._collect(_GRACE_SECONDS)
         finally:
             # Whatever stopped the relay, subscribers must hear of it and not go stale.
             self._dismiss()
             self._reader.close()
 
-    def _step(self) -> None:
-        ready = {
-            node_id: node
-            for node_id, node in self._nodes.items()
-            if node.in_flight is None and node.retry_at <= time.monotonic()
-        }
-        busy = any(node.in_flight for node in self._nodes.values())
-        behind = any(node.version < self._version for node in ready.values())
-        if ready:
-            self._fetch(timeout=0.0 if busy or behind else 0.1)
-        elif not busy:
-            self._closed.wait(0.1)
-        for node_id, node in ready.items():
-            if node.version < self._version:
+    def _relay(self) -> None:
+        surveyed = -math.inf
+        while ray.is_initialized():
+            if self._closed.is_set():
+                return self._fetch(timeout=0.0)
+            if time.monotonic() - surveyed >= _SURVEY_SECONDS:
+                alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]} - {self._home}
+                self._nodes = {node_id: self._nodes.get(node_id) or _Node() for node_id in alive}
+                surveyed = time.monotonic()
+            # The object store gets a version only when some node can take it.
+            if any(node.ready for node in self._nodes.values()):
+                self._fetch(timeout=0.0)
+                self._send()
+            if any(node.in_flight for node in self._nodes.values()):
+                self._collect(timeout=0.01)
+            elif any(node.ready for node in self._nodes.values()):
+                self._fetch(timeout=0.1)
+            else:
+                self._closed.wait(0.1)
+
+    def _send(self) -> None:
+        for node_id, node in self._nodes.items():
+            if node.ready and node.version < self._version:
                 node.mirror = node.mirror or self._start_mirror(node_id)
                 node.in_flight = node.mirror.write.remote(self._version, self._contents)
-        self._collect(timeout=0.01)
 
     def _fetch(self, timeout: float) -> None:
         try:
@@ -140,7 +154,7 @@ class Relay:
         mirrors = [node.mirror for node in self._nodes.values() if node.mirror]
         self._nodes, self._contents = {}, None
         if mirrors and ray.is_initialized():
-            ray.wait([mirror.close.remote() for mirror in mirrors], num_returns=len(mirrors), timeout=5)
+            ray.wait([mirror.close.remote() for mirror in mirrors], num_returns=len(mirrors), timeout=_GRACE_SECONDS)
             for mirror in mirrors:
                 ray.kill(mirror)
 

@@ -1,0 +1,122 @@
+"""Kills and stops publishers and subscribers at random, and looks for a torn read, a hang or a leak.
+
+    python -m tests.library.chaos --versions 10000 --faults 100
+
+The seed fixes which fault hits whom and after how many versions. The scheduler picks the instant.
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import signal
+import tempfile
+import time
+from collections import Counter
+
+import psutil
+
+from devsafe import PeerGoneError, WeightPublisher, WeightSubscriber
+from devsafe._shared_memory import folder as shared_folder
+from tests.library.weights import CONTEXT, Counted, fill, held, slots, start, until
+
+# Big enough that most signals land inside a copy.
+WIDTH = 1000
+COPIES = [True, True, False]
+PUBLISHER = len(COPIES)
+# Each publisher fills its versions from its own range, so that a mix of two publishers shows too.
+RANGE = 100_000
+
+
+def lead(counts, generation):
+    model = Counted(WIDTH)
+    publisher = WeightPublisher(model, name="chaos")
+    for version in range(1, RANGE):
+        fill(model, generation % 100 * RANGE + version)
+        assert publisher.publish() == version
+        counts[PUBLISHER] += 1
+
+
+def follow(counts, index):
+    model = Counted(WIDTH)
+    while True:
+        with WeightSubscriber("chaos", model, copy=COPIES[index], timeout=None) as subscriber:
+            value = held(model)
+            with contextlib.suppress(PeerGoneError):
+                while True:
+                    before = subscriber.version
+                    version = subscriber.pull(timeout=None)
+                    value = held(model)
+                    assert before < version == subscriber.version == value % RANGE
+                    counts[index] += 1
+            assert held(model) == value
+
+
+class Run:
+    def __init__(self, folder):
+        self.folder, self.generation = folder, 0
+        self.counts = CONTEXT.RawArray("q", PUBLISHER + 1)
+        self.processes = [self.launch(index) for index in range(PUBLISHER + 1)]
+        self.peaks = Counter()
+
+    def launch(self, index):
+        self.generation += 1
+        return start(lead, self.counts, self.generation) if index == PUBLISHER else start(follow, self.counts, index)
+
+    def healthy(self):
+        assert all(process.is_alive() for process in self.processes), "a process failed; see its traceback"
+        self.peaks["slots"] = max(self.peaks["slots"], len(slots(self.folder)))
+        return True
+
+    def progress(self, indices, count):
+        """Fails if one of these processes hangs."""
+        goals = {index: self.counts[index] + count for index in indices}
+        until(lambda: self.healthy() and all(self.counts[index] >= goals[index] for index in goals), 120)
+
+    def fault(self, kind, victim):
+        process, others = self.processes[victim], set(range(PUBLISHER + 1)) - {victim}
+        self.peaks["descriptors"] = max(self.peaks["descriptors"], psutil.Process(process.pid).num_fds())
+        if kind == "kill":
+            process.kill()
+            process.join()
+            self.processes[victim] = self.launch(victim)
+        else:
+            os.kill(process.pid, signal.SIGSTOP)
+            if victim == PUBLISHER:
+                time.sleep(0.05)
+            else:
+                self.progress(others, 5)
+            os.kill(process.pid, signal.SIGCONT)
+        self.progress(range(PUBLISHER + 1), 2)
+
+
+def chaos(versions, faults, seed, folder):
+    rng, run, dealt = random.Random(seed), Run(folder), Counter()
+    try:
+        run.progress(range(PUBLISHER + 1), 1)
+        for due in sorted(rng.randrange(versions) for _ in range(faults)):
+            run.progress([PUBLISHER], due - run.counts[PUBLISHER])
+            kind, victim = rng.choice(["kill", "stop"]), rng.choice([PUBLISHER, rng.randrange(PUBLISHER)])
+            run.fault(kind, victim)
+            dealt[f"{kind} {'publisher' if victim == PUBLISHER else 'subscriber'}"] += 1
+        run.progress([PUBLISHER], versions - run.counts[PUBLISHER])
+    finally:
+        for process in run.processes:
+            process.kill()
+            process.join()
+    # A subscriber without copy holds two versions while it moves from one to the next.
+    assert run.peaks["slots"] <= 2 + len(COPIES) + COPIES.count(False)
+    assert run.peaks["descriptors"] <= 48
+    WeightPublisher(Counted()).close()
+    assert not os.listdir(folder), "shared memory leaked"
+    return {"versions": run.counts[PUBLISHER], "pulls checked": sum(run.counts[:PUBLISHER]), **dealt, **run.peaks}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for option, default in ("--versions", 10_000), ("--faults", 100), ("--seed", 0):
+        parser.add_argument(option, type=int, default=default)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=shared_folder()) as folder:
+        os.environ["DEVSAFE_SHM_DIR"] = folder
+        print("No torn read, hang or leak:", chaos(options.versions, options.faults, options.seed, folder))

@@ -1,0 +1,29 @@
+"""The private torch APIs that weight sync relies on. A failure here means that torch has changed."""
+
+import torch
+from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
+
+from devsafe._torch_private import is_wrapper_tensor, module_tables, storage_is_shared, unsaved_buffers
+
+
+def test_a_module_keeps_its_members_in_three_dicts():
+    module = nn.Linear(1, 1, bias=False)
+    module.register_buffer("saved", torch.ones(1))
+    module.register_buffer("unsaved", torch.ones(1), persistent=False)
+    module.child = nn.ReLU()
+    assert list(map(list, module_tables(module))) == [["weight", "bias"], ["saved", "unsaved"], ["child"]]
+    assert unsaved_buffers(module) == {"unsaved"}
+
+
+def test_wrapper_subclasses_can_be_told_apart():
+    assert is_wrapper_tensor(TwoTensor(torch.ones(1), torch.ones(1)))
+    assert not is_wrapper_tensor(nn.Parameter(torch.ones(1)))
+
+
+def test_the_use_count_shows_an_alias():
+    tensor = torch.ones(1)
+    assert not storage_is_shared(tensor)
+    alias = tensor.detach()
+    assert storage_is_shared(tensor)
+    assert storage_is_shared(alias)
