@@ -92,8 +92,10 @@ class Snapshot(pickle.Pickler):
     def _tensor(self, tensor: Tensor) -> Any:
         buffer, requires_grad = self._buffer_of(tensor.device), tensor.requires_grad and tensor.is_leaf
         if not is_plain(tensor):
-            on_host = pickle.dumps(tensor.detach().to(HOST, copy=True))
-            return _special_tensor, (Outside, on_host, buffer, requires_grad)
+            copy = tensor.detach().to(HOST, copy=True)
+            # A subclass that does not carry its attributes through `.to` itself still expects them.
+            attributes = vars(tensor) if type(copy) is type(tensor) and not vars(copy) else None
+            return _special_tensor, (Outside, pickle.dumps(copy), buffer, requires_grad, attributes)
         # Tied weights in a state dict are different tensors over the same memory.
         flags = tensor.is_conj(), tensor.is_neg()
         memory = (buffer, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags)
@@ -167,13 +169,17 @@ class _Place(NamedTuple):
 
 
 def _plain_tensor(outside: Outside, number: int, requires_grad: bool, attributes: Any) -> Tensor:
-    tensor = outside.tensors[number].detach().requires_grad_(requires_grad)
+    return _dress(outside.tensors[number].detach(), requires_grad, attributes)
+
+
+def _special_tensor(
+    outside: Outside, on_host: bytes, buffer: int, requires_grad: bool, attributes: Any
+) -> Tensor:
+    return _dress(pickle.loads(on_host).to(outside.devices[buffer]), requires_grad, attributes)
+
+
+def _dress(tensor: Tensor, requires_grad: bool, attributes: dict[str, Any] | None) -> Tensor:
     vars(tensor).update(attributes or {})
-    return tensor
-
-
-def _special_tensor(outside: Outside, on_host: bytes, buffer: int, requires_grad: bool) -> Tensor:
-    tensor = pickle.loads(on_host).to(outside.devices[buffer])
     return tensor.requires_grad_() if requires_grad else tensor
 
 

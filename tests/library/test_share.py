@@ -269,6 +269,17 @@ def test_special_tensors():
     assert opened["meta"].is_meta
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_subclass_keeps_its_type_and_attributes():
+    x = torch.ones(2).as_subclass(Tagged)
+    x.tag = "kept"
+    opened = round_trip(x)
+    assert (type(opened), opened.tag, opened.tolist()) == (Tagged, "kept", [1, 1])
+
+
 def test_open_on_another_device_updates_what_records_a_device():
     entries = TensorDict(x=torch.ones(2), inner={"y": torch.ones(2)}, batch_size=[2], device="cpu")
     entries.set_non_tensor("ragged", [torch.ones(1), torch.ones(2)])
