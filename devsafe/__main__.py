@@ -1,0 +1,5 @@
+import sys
+
+from devsafe.cli import main
+
+sys.exit(main())

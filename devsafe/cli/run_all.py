@@ -1,0 +1,162 @@
+"""Execute the notebooks into a folder."""
+
+import argparse
+import contextlib
+import ctypes
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent.parent
+EXTRA = (
+    "papermill",
+    "psutil",
+    "matplotlib",
+    "pandas",
+    "ray",
+    "tensordict",
+    "torchrl",
+    "gymnasium",
+    "transformers",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folder", nargs="?", default="build/notebooks", metavar="DIR", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--only", action="append", metavar="NAME", help="a notebook's number or name; may be repeated"
+    )
+    parser.add_argument(
+        "-p",
+        "--parameter",
+        action="append",
+        nargs=2,
+        default=[],
+        metavar=("NAME", "VALUE"),
+        help="set a parameter (VALUE is YAML) in each chosen notebook that has it; may be repeated",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if missing := [name for name in EXTRA if importlib.util.find_spec(name) is None]:
+        args.parser.error(f"{', '.join(missing)} not installed. Install devsafe with its `notebooks` extra.")
+    try:
+        notebooks = _choose(args.only)
+        parameters = _assign(dict(args.parameter), notebooks)
+        folder = _prepare(Path(args.folder))
+    except (ValueError, OSError) as error:
+        args.parser.error(str(error))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    began, failed = time.monotonic(), []
+    # Compiled here, a missing compiler is reported once and plainly, not from the middle of a notebook.
+    if subprocess.run([sys.executable, "-m", "devsafe.sim.build"]).returncode:
+        return 1
+    for number, notebook in enumerate(notebooks, 1):
+        print(f"[{number}/{len(notebooks)}] {notebook.stem}", flush=True)
+        start = time.monotonic()
+        passed = _execute(notebook, folder, parameters[notebook])
+        print(f"      {'ok' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s", flush=True)
+        failed += [] if passed else [notebook.stem]
+    print(f"{len(notebooks) - len(failed)} passed, {len(failed)} failed")
+    print(f"{time.monotonic() - began:.0f} s in all. The executed notebooks are in {args.folder}.")
+    if failed:
+        print(f"FAILED: {', '.join(failed)}", file=sys.stderr)
+    return 1 if failed else 0
+
+
+def _source() -> Path:
+    packaged = PACKAGE / "_notebooks"
+    return packaged if packaged.is_dir() else PACKAGE.parent / "notebooks"
+
+
+def _choose(names: list[str] | None) -> list[Path]:
+    every = sorted(_source().glob("*.ipynb"))
+    prefixes = [Path(name).name.zfill(2) for name in names] if names else [""]
+    for prefix in prefixes:
+        if not any(path.name.startswith(prefix) for path in every):
+            raise ValueError(
+                f"No notebook is called {prefix!r}. There are: {', '.join(p.stem for p in every)}."
+            )
+    return [path for path in every if path.name.startswith(tuple(prefixes))]
+
+
+def _assign(given: dict[str, str], notebooks: list[Path]) -> dict[Path, dict[str, object]]:
+    """Each notebook's share of the parameters. papermill itself would only warn about a misspelt name."""
+    if not given:
+        return {path: {} for path in notebooks}
+    import papermill
+    import yaml  # type: ignore[import-untyped]
+
+    known = {path: papermill.inspect_notebook(str(path)) for path in notebooks}
+    names = sorted(set().union(*known.values()))
+    if unknown := sorted(given.keys() - names):
+        raise ValueError(
+            f"No chosen notebook has the parameter {unknown[0]!r}. They have: {', '.join(names)}."
+        )
+    try:
+        values = {name: yaml.safe_load(text) for name, text in given.items()}
+    except yaml.YAMLError as error:
+        raise ValueError(f"A parameter's value is not YAML, such as 3, text or [1, 2]: {error}") from None
+    # Notebooks run in the output folder, so a path relative to here would not be found.
+    values |= {
+        name: os.path.abspath(v) for name, v in values.items() if isinstance(v, str) and os.path.isdir(v)
+    }
+    return {
+        path: {name: value for name, value in values.items() if name in known[path]} for path in notebooks
+    }
+
+
+def _prepare(folder: Path) -> Path:
+    if folder.resolve() == _source().resolve():
+        raise ValueError(
+            f"{folder} holds the source notebooks, which would be overwritten. Choose another folder."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder.resolve()
+
+
+def _execute(notebook: Path, folder: Path, parameters: dict[str, object]) -> bool:
+    command = [sys.executable, "-m", "papermill", str(notebook), str(folder / notebook.name)]
+    command += ["--cwd", str(folder), "--kernel", "python3", "--log-level", "ERROR"]
+    command += ["--progress-bar" if sys.stderr.isatty() else "--no-progress-bar"]
+    command += ["--parameters_yaml", json.dumps(parameters)] if parameters else []
+    paths = os.pathsep.join(filter(None, [str(_source()), os.environ.get("PYTHONPATH")]))
+    _adopt_orphans()
+    with tempfile.TemporaryDirectory(prefix="devsafe-") as scratch:
+        env = {**os.environ, "PYTHONPATH": paths, "DEVSAFE_OUTPUT": str(folder), "TMPDIR": scratch}
+        try:
+            return subprocess.Popen(command, env=env, start_new_session=True).wait() == 0
+        finally:
+            _end_descendants()
+
+
+def _adopt_orphans() -> None:
+    """Keep Ray's daemons among this process's descendants even when their parent dies."""
+    set_child_subreaper = 36
+    ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
+
+
+def _end_descendants() -> None:
+    import psutil
+
+    if not (family := psutil.Process().children(recursive=True)):
+        return
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number, grace in ((signal.SIGINT, 4), (signal.SIGKILL, 5), (signal.SIGKILL, 5)):
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        psutil.wait_procs(family, timeout=grace)
+        family = psutil.Process().children(recursive=True)
+    from devsafe._shared_memory import sweep
+
+    sweep()
+    signal.signal(signal.SIGINT, before)

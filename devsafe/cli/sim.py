@@ -1,0 +1,99 @@
+"""Run a command on a simulated accelerator."""
+
+import argparse
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Any
+
+OPTIONS = ("backend", "devices", "memory", "platform", "peer_access", "late", "seed")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the simulated machine")
+    group.add_argument("--backend", metavar="B", help="cuda (default), npu or mps")
+    group.add_argument("--devices", metavar="N", type=int, help="number of cards (default 2)")
+    group.add_argument("--memory", metavar="SIZE", help="capacity of each card (default 16GiB)")
+    group.add_argument("--platform", metavar="P", help="linux (default), wsl2 or container")
+    group.add_argument(
+        "--no-peer-access",
+        dest="peer_access",
+        action="store_false",
+        default=None,
+        help="cards cannot map each other",
+    )
+    group.add_argument(
+        "--late", metavar="SHARE", type=float, help="share of copies that finish late (default 1)"
+    )
+    group.add_argument("--seed", metavar="N", type=int, help="picks which copies are late (default 0)")
+    parser.add_argument(
+        "command", nargs="+", metavar="COMMAND", help="the program and its arguments, after --"
+    )
+
+
+def _given(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in OPTIONS if getattr(args, name) is not None}
+
+
+def wanted(args: argparse.Namespace) -> bool:
+    return bool(_given(args))
+
+
+@contextlib.contextmanager
+def simulated(args: argparse.Namespace, env: MutableMapping[str, str]) -> Iterator[None]:
+    """Hold a machine, which processes started with `env` join."""
+    if sys.platform != "linux":
+        args.parser.error("The simulator runs on Linux only. Use WSL2, a container or a virtual machine.")
+    from devsafe.sim.machine import Machine, Spec
+
+    try:
+        machine = Machine.create(Spec.of(**_given(args)))
+    except ValueError as error:
+        args.parser.error(str(error))
+    machine.advertise(env)
+    try:
+        yield
+    finally:
+        os.close(machine.fd)
+
+
+def execute(command: Sequence[str], env: MutableMapping[str, str]) -> int:
+    """Run `command` and give its exit status as a shell would."""
+    try:
+        child = subprocess.Popen(command, env=env)
+    except OSError as error:
+        print(f"devsafe: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126
+
+    def forward(number: int, frame: object) -> None:
+        # A terminal sends Ctrl-C to the child too, and a second one would cut its clean-up short.
+        if number != signal.SIGINT or not _in_foreground():
+            child.send_signal(number)
+
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    before = {number: signal.signal(number, forward) for number in numbers}
+    try:
+        status = child.wait()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    return status if status >= 0 else 128 - status
+
+
+def _in_foreground() -> bool:
+    if sys.platform == "win32":
+        return True
+    try:
+        with open("/dev/tty") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def run(args: argparse.Namespace) -> int:
+    env = dict(os.environ)
+    with simulated(args, env):
+        return execute(args.command, env)

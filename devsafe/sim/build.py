@@ -1,0 +1,89 @@
+"""Compiles the native code, once per torch build, into the user's cache."""
+
+import fcntl
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+SOURCES = Path(__file__).with_name("native")
+INSTALL = (
+    "Install one (Debian or Ubuntu: `apt install g++`; Fedora: `dnf install gcc-c++`; "
+    "conda: `conda install cxx-compiler`), or name it in CXX."
+)
+
+
+def library() -> Path:
+    digest = hashlib.sha256(f"{torch.version.git_version} {platform.machine()}".encode())
+    for source in sorted(SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "devsafe")
+    target = cache / f"sim-{torch.__version__}-{digest.hexdigest()[:12]}.so"
+    if target.exists():
+        return target
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        lock = os.open(target.with_suffix(".lock"), os.O_WRONLY | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise RuntimeError(
+            f"The simulator cannot write its cache: {error}. Set XDG_CACHE_HOME to a writable folder."
+        ) from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not target.exists():  # a process that held the lock may have built it
+            _compile(target)
+    finally:
+        os.close(lock)
+    return target
+
+
+def _compiler() -> list[str]:
+    named = os.environ.get("CXX")
+    for command in [shlex.split(named)] if named else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    missing = f"CXX is {named!r}, which does not exist" if named else "none was found"
+    raise RuntimeError(f"The simulator needs a C++ compiler, once, and {missing}. {INSTALL}")
+
+
+def _compile(target: Path) -> None:
+    root = Path(torch.__file__).parent
+    partial = target.with_suffix(f".{os.getpid()}.partial")
+    command = [
+        *_compiler(),
+        "-std=c++20",
+        "-O1",
+        "-DNDEBUG",
+        "-shared",
+        "-fPIC",
+        "-w",
+        f"-I{root / 'include'}",
+    ]
+    command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}", "-o", str(partial)]
+    command += [str(SOURCES / "native.cpp"), f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
+    print(
+        f"devsafe: compiling the simulator for torch {torch.__version__} (once)", file=sys.stderr, flush=True
+    )
+    try:
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(
+                f"The simulator did not compile against torch {torch.__version__}:\n{done.stderr[-4000:]}\n"
+                f"It needs a C++20 compiler, such as GCC 11 or later. {INSTALL}"
+            )
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    try:
+        library()
+    except RuntimeError as error:
+        sys.exit(f"devsafe: {error}")

@@ -1,0 +1,179 @@
+"""The machine that all processes of a run share: its cards, and who holds how much of each."""
+
+import dataclasses
+import fcntl
+import json
+import mmap
+import os
+import re
+import struct
+import sys
+import uuid
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
+
+from devsafe import _inherit
+
+VARIABLE = "DEVSAFE_SIM"
+BACKENDS = ("cuda", "npu", "mps")
+PLATFORMS = ("linux", "wsl2", "container")
+MAX_CARDS = 16
+SLOTS = 256  # processes that use the cards at one time
+COUNTERS = ("uploads", "downloads", "peer_copies", "waits")
+_TABLES = ("held", *COUNTERS)
+_FLOCK = struct.Struct("hhqqi4x")
+_SIZE = 8 * (len(_TABLES) * MAX_CARDS * SLOTS + MAX_CARDS)
+
+
+def parse_size(size: int | str) -> int:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(size), re.IGNORECASE)
+    if match:
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        if nbytes := int(float(number) * (1024 if binary else 1000) ** power):
+            return nbytes
+    raise ValueError(
+        f'memory is {size!r}. Give a positive size, such as "16GiB", "500MB" or a number of bytes.'
+    )
+
+
+@dataclass(frozen=True)
+class Spec:
+    backend: str
+    devices: int
+    memory: int
+    platform: str
+    peer_access: bool
+    late: float
+    seed: int
+
+    @classmethod
+    def of(
+        cls,
+        backend: str = "cuda",
+        devices: int = 2,
+        memory: int | str = "16GiB",
+        platform: str = "linux",
+        peer_access: bool = True,
+        late: float = 1.0,
+        seed: int = 0,
+    ) -> "Spec":
+        if sys.platform != "linux":
+            raise RuntimeError(
+                "The simulator runs on Linux only. Use WSL2, a container or a virtual machine."
+            )
+        if backend not in BACKENDS:
+            raise ValueError(f"backend is {backend!r}. Choose one of {', '.join(BACKENDS)}.")
+        if platform not in PLATFORMS:
+            raise ValueError(f"platform is {platform!r}. Choose one of {', '.join(PLATFORMS)}.")
+        if not isinstance(devices, int) or not 1 <= devices <= MAX_CARDS:
+            raise ValueError(f"devices is {devices!r}. Give a whole number from 1 to {MAX_CARDS}.")
+        if not 0 <= late <= 1:
+            raise ValueError(f"late is {late!r}. Give the share of copies that finish late, from 0 to 1.")
+        devices = 1 if backend == "mps" else devices
+        return cls(backend, devices, parse_size(memory), platform, bool(peer_access), float(late), seed)
+
+    def uuid(self, card: int) -> str:
+        # Stable between runs, and different for machines that behave differently, as with real hardware.
+        return str(
+            uuid.uuid5(uuid.NAMESPACE_OID, f"{self.backend} {self.platform} {self.peer_access} {card}")
+        )
+
+
+@dataclass(frozen=True)
+class CardStats:
+    """One physical card, summed over every process of the run."""
+
+    uuid: str
+    capacity: int
+    bytes: int
+    peak_bytes: int
+    uploads: int
+    downloads: int
+    peer_copies: int
+    waits: int
+
+    @property
+    def copies(self) -> int:
+        return self.uploads + self.downloads + self.peer_copies
+
+
+class Machine:
+    """A table in an anonymous file, which the kernel frees with the last process that holds it.
+
+    A process owns one slot of the table while it holds a lock on that slot's byte. The kernel drops the lock
+    when the process dies, and from then on its memory is not counted.
+    """
+
+    def __init__(self, spec: Spec, token: str, fd: int, holders: list[str]) -> None:
+        self.spec, self.token, self.fd, self.holders = spec, token, fd, holders
+        self.slot: int | None = None
+        words = memoryview(mmap.mmap(fd, _SIZE)).cast("q")
+        step = MAX_CARDS * SLOTS
+        self.tables = {name: words[i * step : (i + 1) * step] for i, name in enumerate(_TABLES)}
+        self.peaks = words[-MAX_CARDS:]
+
+    @classmethod
+    def create(cls, spec: Spec) -> "Machine":
+        token = f"devsafe-sim-{uuid.uuid4().hex}"
+        fd = os.memfd_create(token)
+        os.ftruncate(fd, _SIZE)
+        return cls(spec, token, fd, [])
+
+    @classmethod
+    def inherited(cls, env: Mapping[str, str]) -> "Machine | None":
+        if not env.get(VARIABLE):
+            return None
+        notice = json.loads(env[VARIABLE])
+        spec = Spec(**notice["spec"])
+        for holder in notice["holders"]:
+            if (fd := open_anonymous(holder, notice["token"])) is not None:
+                return cls(spec, notice["token"], fd, notice["holders"])
+        return cls.create(spec)  # this process has outlived all its ancestors
+
+    def advertise(self, env: MutableMapping[str, str]) -> None:
+        """Make processes that start with `env` join this machine."""
+        holders = [*self.holders, f"/proc/{os.getpid()}/fd/{self.fd}"]
+        notice = {"format": 1, "spec": dataclasses.asdict(self.spec), "token": self.token, "holders": holders}
+        env[VARIABLE] = json.dumps(notice)
+        _inherit.register(env, "devsafe.sim:_join", first=True)
+
+    def claim_slot(self) -> int:
+        for slot in range(SLOTS):
+            try:
+                fcntl.lockf(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, slot)
+            except OSError:
+                continue
+            for card in range(MAX_CARDS):
+                self.tables["held"][card * SLOTS + slot] = 0
+            self.slot = slot
+            return slot
+        raise RuntimeError(f"The simulator serves at most {SLOTS} processes at a time. End some of them.")
+
+    def count(self, counter: str, card: int) -> None:
+        assert self.slot is not None
+        self.tables[counter][card * SLOTS + self.slot] += 1
+
+    def _row(self, table: str, card: int) -> memoryview:
+        return self.tables[table][card * SLOTS : (card + 1) * SLOTS]
+
+    def _alive(self, slot: int) -> bool:
+        answer = fcntl.fcntl(self.fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, slot, 1, 0))
+        return slot == self.slot or _FLOCK.unpack(answer)[0] != fcntl.F_UNLCK
+
+    def used(self, card: int) -> int:
+        return sum(
+            nbytes for slot, nbytes in enumerate(self._row("held", card)) if nbytes and self._alive(slot)
+        )
+
+    def stats(self, card: int) -> CardStats:
+        counts = [sum(self._row(counter, card)) for counter in COUNTERS]
+        return CardStats(self.spec.uuid(card), self.spec.memory, self.used(card), self.peaks[card], *counts)
+
+
+def open_anonymous(path: str, token: str) -> int | None:
+    """Open another process's anonymous file. The name is checked first, because process ids are reused."""
+    try:
+        return os.open(path, os.O_RDWR) if token in os.readlink(path) else None
+    except OSError:
+        return None

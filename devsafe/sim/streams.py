@@ -1,0 +1,69 @@
+"""The vendors' Stream and Event classes, on top of torch's generic ones."""
+
+import ctypes
+from typing import Any
+
+import torch
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> "Stream":
+        if identity:
+            return super().__new__(cls, **identity)  # type: ignore[call-arg]
+        if device is None or isinstance(device, int):
+            accelerator = torch.accelerator.current_accelerator()
+            assert accelerator is not None
+            device = (
+                torch.device(accelerator.type, device) if device is not None and device >= 0 else accelerator
+            )
+        return super().__new__(cls, torch.device(device), priority=priority)  # type: ignore[call-arg]
+
+    @property
+    def cuda_stream(self) -> int:
+        return self.stream_id
+
+    npu_stream = cuda_stream
+    priority = 0
+
+    @property
+    def _as_parameter_(self) -> ctypes.c_void_p:
+        raise NotImplementedError(
+            "A simulated stream has no native handle: custom kernels cannot be simulated."
+        )
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
+    def record_event(self, event: Any = None) -> Any:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+    def wait_event(self, event: Any) -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: Any) -> None:
+        self.wait_event(stream.record_event())
+
+    def __repr__(self) -> str:
+        return f"<simulated Stream device={self.device} id={self.stream_id}>"
+
+
+class Event(torch.Event):
+    def __new__(
+        cls,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
+    ) -> "Event":
+        return super().__new__(cls, enable_timing=enable_timing)  # type: ignore[call-arg]
+
+    def ipc_handle(self) -> bytes:
+        raise NotImplementedError(
+            "Events shared between processes cannot be simulated. Synchronize, then signal."
+        )
+
+    def __reduce__(self) -> Any:
+        return self.ipc_handle()
