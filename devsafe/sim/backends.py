@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from devsafe.sim import legacy
 from devsafe.sim.device_api import Devices, Randomness, Streams, public
 from devsafe.sim.driver import Driver
 from devsafe.sim.ipc import Ipc
@@ -27,6 +28,7 @@ def install(driver: Driver) -> None:
         _accelerator_getMemoryInfo=api["mem_get_info"],
     )
     torch.get_device_module.cache_clear()
+    driver.module = getattr(torch, driver.backend)
 
 
 def _set(owner: object, **attributes: object) -> None:
@@ -65,6 +67,7 @@ def _cuda(driver: Driver, api: dict[str, Any]) -> None:
         torch.backends.cudnn, is_available=lambda: False, is_acceptable=lambda _: False, version=lambda: None
     )
     Ipc(driver).install()
+    legacy.install()
 
 
 def _npu(driver: Driver, api: dict[str, Any]) -> None:

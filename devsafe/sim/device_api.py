@@ -136,6 +136,8 @@ class Streams:
             )
         )
 
+        Event.nanoseconds_between = driver.nanoseconds_between
+
     def _wrap(self, index: int, stream: int) -> torch.Stream:
         return Stream(stream_id=stream, device_index=index, device_type=self._type)
 

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -62,6 +63,7 @@ class Driver:
         self.timeline = Timeline(self.spec.late, self.spec.seed)
         self.cards: list[int] = []  # fixed when the runtime starts
         self.reclaim: Callable[[], None] = lambda: None  # frees exports that no receiver holds any more
+        self.module: Any = None  # torch.cuda or its kin, once it is in place
         self._events: dict[int, tuple[int, Clock, int]] = {}
         self._started_in: int | None = None
         self._starting = threading.Lock()
@@ -116,6 +118,7 @@ class Driver:
                 len(cards), order, machine.fd, machine.claim_slot(), held, peaks, self.spec.memory
             )
             self.cards, self._started_in = cards, os.getpid()
+            self.module._initialized = True  # activation checkpointing saves the RNG state only if this is set
 
     def index(self, device: torch.device | str | int | None = None) -> int:
         """The checked index of `device`, or of the current one. Starts the runtime."""

@@ -1,6 +1,7 @@
 """The vendors' Stream and Event classes, on top of torch's generic ones."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -51,6 +52,9 @@ class Stream(torch.Stream):
 
 
 class Event(torch.Event):
+    nanoseconds_between: Callable[[int, int], int]  # the driver's
+    _timed: bool
+
     def __new__(
         cls,
         enable_timing: bool = False,
@@ -58,7 +62,17 @@ class Event(torch.Event):
         interprocess: bool = False,
         external: bool = False,
     ) -> "Event":
-        return super().__new__(cls, enable_timing=enable_timing)  # type: ignore[call-arg]
+        event = super().__new__(cls, enable_timing=enable_timing)  # type: ignore[call-arg]
+        event._timed = enable_timing
+        return event
+
+    def elapsed_time(self, end_event: Any) -> float:
+        """Milliseconds of the simulator's time, which say nothing about a device's."""
+        if not (self._timed and end_event._timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if not (self.event_id and end_event.event_id):
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return Event.nanoseconds_between(self.event_id, end_event.event_id) / 1e6
 
     def ipc_handle(self) -> bytes:
         raise NotImplementedError(
