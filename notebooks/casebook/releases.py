@@ -17,7 +17,7 @@ def installed(requirement: str) -> Path:
     # Renamed into place, so an interrupted install is never mistaken for a whole one.
     with tempfile.TemporaryDirectory(dir=RELEASES) as scratch:
         partial = Path(scratch, "release")
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
         done = subprocess.run([*pip, "--target", str(partial), requirement], capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(
