@@ -14,7 +14,7 @@
 # is too late for the lock, the head has moved or is about to. The lock calls also order the memory accesses.
 #
 # No lock is ever waited for, and the kernel releases those of the dead. So a stopped reader costs one slot,
-# a killed reader nothing, and a killed writer leaves at worst a slot that reads 0. The name of a head is never
+# a killed reader nothing, and a killed writer leaves at worst a slot that reads 0. A head's name is never
 # reused, so a reader cannot mistake a restarted writer's versions for those of its own.
 
 import contextlib
@@ -221,6 +221,7 @@ class Reader:
 
     def close(self) -> None:
         self._head.region.close()
+        self._slots = {}
 
 
 def _open_head(name: str) -> Slot | None:

@@ -11,8 +11,10 @@ from torch import Tensor
 from devsafe._manifest import Entry
 from devsafe._streams import wait_for_device
 
-# Below this, a torch call costs more than the copy. Above it, a copy should not hold the GIL.
+# Below this, a torch call costs more than the copy.
 _SMALL = 2**18
+# Python's own copies hold the GIL, so none is longer than this.
+_SPAN = 2**25
 # Device tensors cross in pinned chunks of about this size, one in flight while the host copies another.
 _CHUNK = 2**26
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -31,7 +33,7 @@ class Copier:
     """Valid for as long as the fingerprint of `tensors` is. It keeps none of them alive."""
 
     def __init__(self, routes: list[Route], tensors: list[Tensor]) -> None:
-        self._small: list[tuple[slice, memoryview]] = []
+        self._raw: list[tuple[slice, memoryview]] = []
         self._host: list[Route] = []
         self._device: list[Route] = []
         for entry, index in routes:
@@ -40,15 +42,17 @@ class Copier:
                 continue
             if not tensor.is_cpu:
                 self._device.append((entry, index))
-            elif nbytes < _SMALL and is_plain(tensor, entry) and not tensor.is_complex():
-                raw = (ctypes.c_char * nbytes).from_address(tensor.data_ptr())
-                self._small.append((slice(entry.start, entry.stop), memoryview(raw).cast("B")))
+            elif is_plain(tensor, entry) and (nbytes < _SMALL or _few_threads()):
+                raw = memoryview((ctypes.c_char * nbytes).from_address(tensor.data_ptr())).cast("B")
+                for at in range(0, nbytes, _SPAN):
+                    piece = raw[at : at + _SPAN]
+                    self._raw.append((slice(entry.start + at, entry.start + at + len(piece)), piece))
             else:
                 self._host.append((entry, index))
 
     def pack(self, tensors: list[Tensor], block: Block) -> None:
         memory = block.memory
-        for span, raw in self._small:
+        for span, raw in self._raw:
             memory[span] = raw
         if self._host or self._device:
             with torch.inference_mode():
@@ -59,7 +63,7 @@ class Copier:
 
     def unpack(self, block: Block, tensors: list[Tensor]) -> None:
         memory = block.memory
-        for span, raw in self._small:
+        for span, raw in self._raw:
             raw[:] = memory[span]
         if self._host or self._device:
             with torch.inference_mode():

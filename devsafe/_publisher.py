@@ -12,7 +12,7 @@ from devsafe._channel import Writer
 from devsafe._errors import DevsafeError
 from devsafe._manifest import Manifest, refuse
 from devsafe._packing import Block, Copier
-from devsafe._state import State, Weights, fingerprint
+from devsafe._state import Fingerprint, State, Weights
 
 
 class WeightPublisher:
@@ -28,7 +28,7 @@ class WeightPublisher:
         self._name = secrets.token_hex(8) if name is None else name
         self._state, self._dtype = State(source), dtype
         self._manifest = Manifest.describe(self._state, dtype)
-        self._planned: object = None
+        self._planned: Fingerprint | None = None
         self._lock = threading.RLock()
         nbytes = self._manifest.nbytes + len(_extra_state.dump(self._state.extras))
         self._writer: Writer | None = Writer(self._name, self._manifest, nbytes)
@@ -54,8 +54,7 @@ class WeightPublisher:
             return self._writer.write(start + len(extra), fill)
 
     def _plan(self, tensors: list[Tensor]) -> None:
-        current = (self._state.names, list(self._state.extras), fingerprint(tensors))
-        if current == self._planned:
+        if self._planned and self._planned.matches(self._state, tensors):
             return
         self._planned = None
         pairs, problems = self._manifest.match(self._state, tensors, self._dtype)
@@ -70,7 +69,8 @@ class WeightPublisher:
             problems,
             "Make a new WeightPublisher for the new layout.",
         )
-        self._copier, self._planned = Copier(list(routes.items()), tensors), current
+        self._copier = Copier(list(routes.items()), tensors)
+        self._planned = Fingerprint(self._state, tensors)
 
     def close(self) -> None:
         """Give up the name and the shared memory. Subscribers keep their weights and get PeerGoneError."""

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import errno
 import hashlib
+import io
 import mmap
 import os
 import platform
@@ -60,7 +61,9 @@ else:
 _FUTEX = None
 if sys.platform == "linux":
     _FUTEX = {"x86_64": 202, "aarch64": 98, "ppc64le": 221}.get(platform.machine())
-    _syscall = ctypes.CDLL(None).syscall
+    _libc = ctypes.CDLL(None)
+    _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    _syscall = _libc.syscall
     _syscall.argtypes = [ctypes.c_long, ctypes.c_void_p, ctypes.c_long, ctypes.c_long, ctypes.c_void_p]
 
 _PREFIX = f"devsafe-{_USER}-"
@@ -130,7 +133,8 @@ class Region:
         try:
             # A mapping keeps its descriptor's locks alive, even after a fork, so locks get their own.
             self._adopt(_open(name))
-            self.memory = _map(_open(name), mmap.ACCESS_WRITE)
+            with io.FileIO(_open(name), "r+") as file:
+                self.memory = mmap.mmap(file.fileno(), 0)
         except (FileNotFoundError, ValueError):
             raise PeerGoneError(f"The shared memory {name} is gone: its owner has closed or died.") from None
         except PermissionError:
@@ -169,6 +173,9 @@ class Region:
             raise
         region._close_fd()
         region._adopt(fd)
+        if sys.platform == "linux":
+            # MADV_POPULATE_WRITE, where the kernel has it. A fault per page would cost three times the copy.
+            _libc.madvise(region._address, nbytes, 23)
         return region
 
     def _adopt(self, fd: int) -> None:
@@ -200,14 +207,15 @@ class Region:
     def lease(self) -> mmap.mmap:
         """A copy-on-write mapping of a read-locked part. It holds a read lock of its own while it lives."""
         try:
-            fd = _open(self.name)
+            file = io.FileIO(self.name)
         except FileNotFoundError:
             # With no name there is no second lock to be had.
             duplicate = mmap.mmap(-1, len(self.memory), access=mmap.ACCESS_COPY)
             duplicate[:] = self.memory
             return duplicate
-        _try_lock(fd, False)
-        return _map(fd, mmap.ACCESS_COPY)
+        with file:
+            _try_lock(file.fileno(), False)
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
     def wait(self, seen: int, seconds: float) -> None:
         """Sleep until `wake`, unless the counter in the first bytes has left `seen`. May return early."""
@@ -234,13 +242,6 @@ class Region:
             self.unlock()
         self._close_fd()
         _disown(self.name, self._creator)
-
-
-def _map(fd: int, access: int) -> mmap.mmap:
-    try:
-        return mmap.mmap(fd, 0, access=access)
-    finally:
-        os.close(fd)
 
 
 def _owner(name: str) -> str:

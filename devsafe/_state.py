@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import chain, compress
-from operator import attrgetter, getitem, setitem
+from operator import getitem, setitem
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from devsafe._errors import DevsafeError
-from devsafe._torch_private import is_wrapper_tensor, module_tables, unsaved_buffers
+from devsafe._torch_private import is_wrapper_tensor, layout_guard, module_tables, unsaved_buffers
 
 Weights = nn.Module | Mapping[str, Any]
 
@@ -70,7 +70,7 @@ class State:
         filled = list(filter(None, tables))
         values = [value for table in filled for value in table.values()]
         children = list(map(id, compress(values, self._is_module)))
-        keys = list(chain.from_iterable(filled))
+        keys = [key for table in filled for key in table.keys()]  # noqa: SIM118 (TorchScript's are no dicts)
         return (list(map(len, tables)), keys, list(map(type, values)), children), values
 
     def _walk_module(self, module: nn.Module, prefix: str) -> None:
@@ -155,14 +155,17 @@ def identity(tensor: Tensor) -> object:
     return tensor.device, tensor.data_ptr() or id(tensor), layout
 
 
-def fingerprint(tensors: list[Tensor]) -> object:
-    """Changes when any of the tensors is given other memory, or another view of its memory."""
-    try:
-        addresses, strides = list(map(Tensor.data_ptr, tensors)), list(map(Tensor.stride, tensors))
-    except RuntimeError:
-        return object()  # check_supported will say which tensor has no plain memory.
-    return (
-        addresses,
-        strides,
-        *(list(map(attrgetter(field), tensors)) for field in ("shape", "dtype", "is_cpu")),
-    )
+class Fingerprint:
+    """Tells when a name has changed, or a tensor has been given other memory or another view of it."""
+
+    def __init__(self, state: State, tensors: list[Tensor]) -> None:
+        self._names, self._extras = state.names, state.extras.keys()
+        self._same_layout, self._addresses = layout_guard(tensors), list(map(Tensor.data_ptr, tensors))
+
+    def matches(self, state: State, tensors: list[Tensor]) -> bool:
+        return (
+            state.names == self._names
+            and state.extras.keys() == self._extras
+            and self._same_layout(*tensors)
+            and list(map(Tensor.data_ptr, tensors)) == self._addresses
+        )

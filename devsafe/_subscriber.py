@@ -14,7 +14,7 @@ from devsafe._channel import HEADER, Reader, Slot
 from devsafe._errors import DevsafeError, PeerGoneError
 from devsafe._manifest import Entry, refuse
 from devsafe._packing import Copier, is_plain, same_bits, unexpanded
-from devsafe._state import State, Weights, fingerprint, identity
+from devsafe._state import Fingerprint, State, Weights, identity
 from devsafe._torch_private import storage_is_shared
 
 _ATTEMPTS = 3
@@ -37,11 +37,11 @@ class WeightSubscriber:
         keep: bool = False,
         timeout: float | None = 0.0,
     ) -> None:
-        self._name, self._copy, self._keep = name, copy, keep or not copy
+        self._name, self._copy, self._keep = name, copy, keep
         self._state = State(target)
         self._version = 0
         self._lease: mmap.mmap | None = None
-        self._planned: object = None
+        self._planned: Fingerprint | None = None
         self._lock = threading.RLock()
         self._aliased = set() if isinstance(target, nn.Module) else self._inspect_mapping()
         reader = Reader(name, timeout)
@@ -92,7 +92,7 @@ class WeightSubscriber:
             refuse(
                 f"The target differs from version {self._version} of publisher {self._name!r} in:",
                 differing,
-                "Something changed these after pull(). In training mode, a forward pass changes some buffers.",
+                "Something changed these after pull(). A forward pass in training mode changes buffers.",
             )
 
     def close(self) -> None:
@@ -127,8 +127,7 @@ class WeightSubscriber:
     def _plan(self) -> list[Tensor]:
         """Read the target and, if it has changed, work out again where each entry goes."""
         tensors = self._state.read()
-        current = (self._state.names, list(self._state.extras), fingerprint(tensors))
-        if current == self._planned:
+        if self._planned and self._planned.matches(self._state, tensors):
             return tensors
         self._planned = None
         self._pairs, problems = self._manifest.match(self._state, tensors)
@@ -147,7 +146,8 @@ class WeightSubscriber:
                 self._pointed[entry] = group
             else:
                 routes.append((entry, group[0]))
-        self._copier, self._planned = Copier(routes, tensors), current
+        self._copier = Copier(routes, tensors)
+        self._planned = Fingerprint(self._state, tensors)
         return tensors
 
     def _can_point(self, entry: Entry, tensor: Tensor, group: list[int]) -> bool:
@@ -159,12 +159,12 @@ class WeightSubscriber:
         tensors = self._plan()
         if self._doubtful:
             self._check_overlaps(tensors, slot)
-        lease = slot.region.lease() if self._keep else None
+        lease = slot.region.lease() if self._keep or self._pointed else None
         undo: dict[str, Any] = {}
 
         def commit() -> None:
             self._copier.unpack(slot.block, tensors)
-            if lease is not None:
+            if lease is not None and self._pointed:
                 self._point(lease, tensors)
             # Autograd and autocast must not go on using what they saved of the old weights.
             torch.autograd.graph.increment_version(tensors)
@@ -217,7 +217,7 @@ class WeightSubscriber:
             if not all(same_bits(written, view) for view in views):
                 clashes.append(" and ".join(entry.names[0] for entry in entries))
         refuse(
-            "These are tied or expanded in the target but not in the published values, so nothing was written:",
+            "These are tied or expanded in the target but not as published, so nothing was written:",
             clashes,
             "Give each its own memory in the target, with .clone().",
         )
@@ -232,6 +232,8 @@ class WeightSubscriber:
                 )
                 for index in group:
                     tensors[index].data = view.view(entry.shape)
+        # The plan still holds, and making it again would cost more than the rest of the pull.
+        self._planned = Fingerprint(self._state, tensors)
 
     def _differing(self, slot: Slot) -> list[str]:
         tensors, names = self._plan(), []

@@ -1,5 +1,7 @@
 """The library's only uses of private torch APIs. tests/library/test_torch_private.py watches each one."""
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -38,9 +40,8 @@ def allocator_settings() -> str:
     return getattr(torch._C, "_accelerator_getAllocatorSettings", str)()
 
 
-def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """A module's own parameters, buffers and children. The public iterators are ten times slower."""
-    return module._parameters, module._buffers, module._modules
+# A module's own parameters, buffers and children. The public iterators are several times slower.
+module_tables = attrgetter("_parameters", "_buffers", "_modules")
 
 
 def unsaved_buffers(module: torch.nn.Module) -> set[str]:
@@ -57,3 +58,13 @@ def storage_is_shared(tensor: torch.Tensor) -> bool:
     storage = tensor.untyped_storage()
     # One use is the tensor's, and one is the Python storage object's.
     return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def layout_guard(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """A test of whether tensors still have these types, devices, shapes and strides. It keeps none alive."""
+    try:
+        # Four times faster than asking each tensor. It also says no when autocast or inference mode changes.
+        guards: Any = torch._C._dynamo.guards.TensorGuards
+        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (AttributeError, TypeError):
+        return lambda *_: False

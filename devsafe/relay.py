@@ -100,7 +100,7 @@ class Relay:
         surveyed = -math.inf
         while ray.is_initialized():
             if self._closed.is_set():
-                return self._fetch(timeout=0.0)
+                return self._fetch(timeout=0.0) if self._nodes else None
             if time.monotonic() - surveyed >= _SURVEY_SECONDS:
                 alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]} - {self._home}
                 self._nodes = {node_id: self._nodes.get(node_id) or _Node() for node_id in alive}
@@ -154,7 +154,11 @@ class Relay:
         mirrors = [node.mirror for node in self._nodes.values() if node.mirror]
         self._nodes, self._contents = {}, None
         if mirrors and ray.is_initialized():
-            ray.wait([mirror.close.remote() for mirror in mirrors], num_returns=len(mirrors), timeout=_GRACE_SECONDS)
+            ray.wait(
+                [mirror.close.remote() for mirror in mirrors],
+                num_returns=len(mirrors),
+                timeout=_GRACE_SECONDS,
+            )
             for mirror in mirrors:
                 ray.kill(mirror)
 

@@ -69,12 +69,12 @@ class LocalCluster:
         self.nodes: dict[str, Any] = {}
 
     def add_node(self, **resources: float) -> str:
-        """Start a node with these custom resources, and return its id."""
+        """Start a node with only these custom resources, and return its id."""
         private = self.ray._private
         parameters = private.parameter.RayParams(
             gcs_address=self.ray.get_runtime_context().gcs_address,
             resources={"TPU": 0, **resources},
-            num_cpus=1,
+            num_cpus=0,
             num_gpus=0,
             object_store_memory=200 * 2**20,
             include_log_monitor=False,

@@ -61,7 +61,11 @@ class Run:
 
     def launch(self, index):
         self.generation += 1
-        return start(lead, self.counts, self.generation) if index == PUBLISHER else start(follow, self.counts, index)
+        return (
+            start(lead, self.counts, self.generation)
+            if index == PUBLISHER
+            else start(follow, self.counts, index)
+        )
 
     def healthy(self):
         assert all(process.is_alive() for process in self.processes), "a process failed; see its traceback"
@@ -109,7 +113,12 @@ def chaos(versions, faults, seed, folder):
     assert run.peaks["descriptors"] <= 48
     WeightPublisher(Counted()).close()
     assert not os.listdir(folder), "shared memory leaked"
-    return {"versions": run.counts[PUBLISHER], "pulls checked": sum(run.counts[:PUBLISHER]), **dealt, **run.peaks}
+    return {
+        "versions": run.counts[PUBLISHER],
+        "pulls checked": sum(run.counts[:PUBLISHER]),
+        **dealt,
+        **run.peaks,
+    }
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ publisher = devsafe.WeightPublisher(model, name="policy")
 with pytest.raises(devsafe.DevsafeError, match="ray.init"):
     Relay("policy")
 
-with local_cluster() as cluster:
+with local_cluster(num_cpus=0) as cluster:
     first = cluster.add_node(far=1)
     with Relay("policy") as relay:
         worker = Worker.remote()

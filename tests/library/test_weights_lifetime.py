@@ -98,7 +98,7 @@ def test_closing_ends_a_wait_in_another_thread():
     with WeightPublisher(Counted()) as publisher:
         subscriber = WeightSubscriber(publisher.name, Counted())
         threading.Timer(0.05, subscriber.close).start()
-        with pytest.raises(DevsafeError, match="subscriber .* is closed"):
+        with pytest.raises(DevsafeError, match=r"subscriber .* is closed"):
             subscriber.pull(timeout=None)
 
 
@@ -254,6 +254,28 @@ def test_a_failing_set_extra_state_leaves_the_old_version():
         with pytest.raises(AssertionError):
             subscriber.pull()
         assert subscriber.version == held(target) == 1
+
+
+def test_a_target_that_cannot_be_written_says_that_it_holds_no_version():
+    class Failing(torch.Tensor):
+        broken = False
+
+        def copy_(self, *arguments, **options):
+            if Failing.broken:
+                raise torch.OutOfMemoryError
+            return super().copy_(*arguments, **options)
+
+    target = {"w": torch.zeros(2, 3).t().as_subclass(Failing)}
+    with WeightPublisher({"w": torch.ones(3, 2)}) as publisher:
+        subscriber = WeightSubscriber(publisher.name, target)
+        assert publisher.publish() == subscriber.pull()
+        publisher.publish()
+        Failing.broken = True
+        with pytest.raises(DevsafeError, match="no whole version"):
+            subscriber.pull()
+        assert subscriber.version == 0
+        Failing.broken = False
+        assert subscriber.pull() == 2
 
 
 def interrupted(call, line):

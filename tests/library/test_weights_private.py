@@ -4,7 +4,13 @@ import torch
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
-from devsafe._torch_private import is_wrapper_tensor, module_tables, storage_is_shared, unsaved_buffers
+from devsafe._torch_private import (
+    is_wrapper_tensor,
+    layout_guard,
+    module_tables,
+    storage_is_shared,
+    unsaved_buffers,
+)
 
 
 def test_a_module_keeps_its_members_in_three_dicts():
@@ -19,6 +25,15 @@ def test_a_module_keeps_its_members_in_three_dicts():
 def test_wrapper_subclasses_can_be_told_apart():
     assert is_wrapper_tensor(TwoTensor(torch.ones(1), torch.ones(1)))
     assert not is_wrapper_tensor(nn.Parameter(torch.ones(1)))
+
+
+def test_the_layout_guard_sees_each_change():
+    tensor = torch.ones(2, 2, dtype=torch.complex64)
+    unchanged = layout_guard([tensor])
+    assert unchanged(tensor)
+    for other in tensor.t(), tensor[:1], tensor.view(torch.int64), tensor.conj(), tensor.to("meta"):
+        assert not unchanged(other)
+    assert not unchanged(tensor.to_sparse())
 
 
 def test_the_use_count_shows_an_alias():

@@ -2,6 +2,7 @@
 
 import copy
 import fractions
+import functools
 import math
 import sys
 
@@ -18,7 +19,8 @@ from tests.processes import run_script
 
 both_modes = pytest.mark.parametrize("copying", [True, False])
 DTYPES = sorted(
-    {value for value in vars(torch).values() if isinstance(value, torch.dtype) and "q" not in str(value)}, key=str
+    {value for value in vars(torch).values() if isinstance(value, torch.dtype) and "q" not in str(value)},
+    key=str,
 )
 
 
@@ -57,6 +59,17 @@ def test_every_dtype_and_layout_arrives_bit_for_bit(specs):
         expected.append((raw, view))
     sync(source, target)
     assert all(torch.equal(raw, view) for raw, view in expected)
+
+
+@both_modes
+@pytest.mark.parametrize("threads", [1, 4])
+def test_a_tensor_larger_than_one_copy(threads, copying, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    source = {"w": torch.arange(2**23 + 5, dtype=torch.int32)}
+    target = {"w": torch.zeros_like(source["w"])}
+    sync(source, target, copy=copying)
+    assert torch.equal(source["w"], target["w"])
 
 
 @both_modes
@@ -152,11 +165,15 @@ CHANGES = {
     "new parameter": lambda model: setattr(model[0], "weight", nn.Parameter(torch.randn(300, 4))),
     "new buffer": lambda model: setattr(model[1], "running_mean", torch.randn(300)),
     "new module": lambda model: model.__setitem__(0, nn.Linear(4, 300)),
-    "new strides": lambda model: setattr(model[0].weight, "data", model[0].weight.data.flatten().view(4, 300).t()),
+    "new strides": lambda model: setattr(
+        model[0].weight, "data", model[0].weight.data.flatten().view(4, 300).t()
+    ),
     "new storage": lambda model: model.share_memory(),
     "assigned": lambda model: model.load_state_dict(network().state_dict(), assign=True),
     "there and back": lambda model: model.half().float(),
-    "swapped in": lambda model: TensorDict.from_module(network()).to_module(model, preserve_module_state=False),
+    "swapped in": lambda model: TensorDict.from_module(network()).to_module(
+        model, preserve_module_state=False
+    ),
 }
 
 
@@ -284,6 +301,13 @@ def test_a_mapping_of_a_module_updates_the_module(view, copying):
     sync(view(second), third, copy=copying)
     assert_same(first, second)
     assert_same(first, third)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_torchscript_modules():
+    source, target = torch.jit.script(network()), torch.jit.script(network())
+    sync(source, target)
+    assert_same(source, target)
 
 
 def test_a_lazy_stack_is_no_target():
