@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,14 @@ def run(
         if status:
             raise RuntimeError(f"{function.__name__} ended with status {status}:\n{log.read_text()[-6000:]}")
         return pickle.loads(letter.read_bytes())
+
+
+def start(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:
+    """Begin `run(...)` and carry on. `.result()` waits for what it returns or raises."""
+    thread = ThreadPoolExecutor(1)
+    future = thread.submit(run, function, *args, **kwargs)
+    thread.shutdown(wait=False)
+    return future
 
 
 def _wait(command: list[str], env: dict[str, str], output: Any, timeout: float) -> int:
