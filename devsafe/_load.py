@@ -131,7 +131,8 @@ def _unpickle(shard: Shard, device: str, *, mmap: bool) -> dict[str, Any]:
         with shard.path.open("rb") if misnamed else contextlib.nullcontext(shard.path) as source:
             contents = torch.load(source, map_location=device, weights_only=True, mmap=mmap and not misnamed)
     except Exception as error:
-        if _out_of_memory(error):
+        # A full card or a full host says nothing about the file.
+        if _out_of_memory(error) or isinstance(error, MemoryError) or "allocate memory" in str(error):
             raise
         raise CheckpointError(f"{shard.path} {_diagnosis(shard, error)}") from error
     if not isinstance(contents, dict):
@@ -165,6 +166,10 @@ def _release(error: BaseException | None, earlier: BaseException | None, device:
     """Free what was loaded so far, which the frames of a traceback would keep alive."""
     while error is not None and error is not earlier:
         traceback.clear_frames(error.__traceback__)
+        # torch.load keeps its storages in closures, which even a cleared frame holds on to.
+        frames = traceback.walk_tb(error.__traceback__)
+        if any(frame.f_globals is vars(torch.serialization) for frame, _ in frames):
+            error.__traceback__ = None
         error = error.__context__
     gc.collect()
     torch.get_device_module(device.type).empty_cache()
@@ -176,8 +181,11 @@ def _capacity(device: torch.device) -> float:
 
 
 def _too_big(path: Path, shards: list[Shard], device: torch.device) -> CheckpointError:
-    memory = getattr(torch.get_device_module(device.type), "mem_get_info", None)
-    room = ", which has {} free of {}".format(*map(_size, memory(device.index))) if memory else ""
+    room = ""
+    # MPS has no such call, and a card with no room for a context refuses it.
+    with contextlib.suppress(AttributeError, RuntimeError):
+        free, total = torch.get_device_module(device.type).mem_get_info(device.index)
+        room = f", which has {_size(free)} free of {_size(total)}"
     return CheckpointError(
         f"{path} is too big for the memory of {device}{room}: it needs up to "
         f'{_size(sum(shard.nbytes for shard in shards))}. Load part of it with keys=, or pass device="cpu".'
