@@ -85,7 +85,9 @@ class Crossing:
         for tensor in others:
             with self._naming(tensor):
                 self._send_alone(tensor, overlap)
-        for bundle in self._plan(small):
+        waiting = self._plan(small)
+        while waiting:
+            bundle = waiting.pop()  # A finished bundle must be let go, or its pinned block is not reused.
             if sum(sent.nbytes for sent in self._bundles) + bundle.nbytes > BUNDLE_BYTES:
                 self.finish()
             self._send_bundle(bundle, overlap)

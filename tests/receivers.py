@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 import time
+import warnings
 
 import torch
 
@@ -54,6 +55,23 @@ def reply_to(parcel, pipe):
 def serve(queue, pipe):
     for parcel in iter(queue.get, None):
         pipe.send(read(parcel))
+
+
+def read_under(mask, parcels, pipe):
+    os.environ["CUDA_VISIBLE_DEVICES"] = mask
+    for parcel in parcels:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                x = parcel.open()["x"]
+                words = [
+                    x.device,
+                    devsafe.device_id(x.device),
+                    int(x.sum()),
+                    *(item.message for item in caught),
+                ]
+            except devsafe.DevsafeError as error:
+                words = [type(error).__name__, error]
+        pipe.send(" ".join(map(str, words)))
 
 
 def send_and_wait(pipe, *arguments):

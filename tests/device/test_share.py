@@ -3,8 +3,6 @@
 import gc
 import os
 import pickle
-import subprocess
-import sys
 import warnings
 from multiprocessing.reduction import ForkingPickler
 
@@ -15,7 +13,6 @@ from devsafe import PeerGoneError, device_id, share
 from devsafe._ipc_probe import probe_ipc
 from devsafe._torch_private import open_handle
 from tests import receivers
-from tests.processes import environment
 from tests.receivers import eventually, read, running
 
 EXPECTED = {"x": ("cuda:0", list(range(100)))}
@@ -144,27 +141,9 @@ def test_what_was_read_while_the_sender_died_is_discarded(monkeypatch):
         assert isinstance(read(pipe.recv()), PeerGoneError)
 
 
-RECEIVER = """
-import pickle, sys, warnings, devsafe
-for parcel in pickle.load(sys.stdin.buffer):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        try:
-            x = parcel.open()["x"]
-            print(x.device, devsafe.device_id(x.device), int(x.sum()), *(item.message for item in caught))
-        except devsafe.DevsafeError as error:
-            print(type(error).__name__, error)
-"""
-
-
 def read_under(mask, parcels):
-    done = subprocess.run(
-        [sys.executable, "-c", RECEIVER],
-        input=pickle.dumps(parcels),
-        env=environment(CUDA_VISIBLE_DEVICES=mask),
-        capture_output=True,
-    )
-    assert done.returncode == 0, done.stderr.decode()
-    return done.stdout.decode().splitlines()
+    with running(receivers.read_under, mask, parcels) as (_, pipe):
+        return [pipe.recv() for _ in parcels]
 
 
 @pytest.mark.usefixtures("two_cards")
