@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from devsafe.sanitizer import _effects, _mixed, _private
-from devsafe.sanitizer._operators import Operator, describe
+from devsafe.sanitizer._operators import Operator, describe, is_dense, tensors_in
 from devsafe.sanitizer._tracker import Tracker
 
 # hook(tracker, call, *args, **kwargs), where call() runs the original with the same arguments.
@@ -39,7 +39,7 @@ class _Watch(_private.Mode):
             if not _private.is_operator(func):
                 return func(*args, **kwargs)
             operator = _operators[func] = describe(func)
-        if operator.composite:
+        if operator.composite and all(map(is_dense, tensors_in(args))):
             return self.decompose(func, args, kwargs)
         _thread.paused = operator.builtin  # A custom operator may well wait, in Python.
         try:

@@ -9,6 +9,7 @@ import torch
 from devsafe.sanitizer import _private, _wording
 from devsafe.sanitizer._findings import SanitizerError
 from devsafe.sanitizer._hooks import wrap
+from devsafe.sanitizer._operators import is_dense
 from devsafe.sanitizer._regions import whole
 from devsafe.sanitizer._sites import blame, here, site
 from devsafe.sanitizer._tracker import Tracker
@@ -112,4 +113,4 @@ def _tensors(message: object) -> Iterator[torch.Tensor]:
         return
     for leaf in leaves:
         found = [*leaf.parameters(), *leaf.buffers()] if isinstance(leaf, torch.nn.Module) else [leaf]
-        yield from (item for item in found if isinstance(item, torch.Tensor) and item.layout == torch.strided)
+        yield from (item for item in found if isinstance(item, torch.Tensor) and is_dense(item))

@@ -87,6 +87,10 @@ def tensors_in(value: object) -> Sequence[torch.Tensor]:
     return ()
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def indexing_waits(operator: Operator, args: tuple[Any, ...]) -> bool:
     """A mask must be counted, and indices on the host go up in a blocking copy."""
     indices = tensors_in(args[1])

@@ -12,6 +12,7 @@ __all__ = ["Mode", "tree_leaves"]
 
 _IMMUTABLE_TYPE = 1 << 8
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_OWN_KERNELS = ("CPU", "CUDA", "MPS", "XPU", "PrivateUse1", "CompositeExplicitAutograd")
 
 current_stream = torch._C._accelerator_getStream
 
@@ -66,7 +67,7 @@ def is_composite(function: Any) -> bool:
     name, has_kernel = function.name(), torch._C._dispatch_has_kernel_for_dispatch_key
     if not torch._C._dispatch_has_kernel(name) or not has_kernel(name, _COMPOSITE):
         return False
-    return not has_kernel(name, "CPU") and not has_kernel(name, "CUDA")
+    return not any(has_kernel(name, key) for key in _OWN_KERNELS)
 
 
 def in_backward() -> bool:

@@ -27,7 +27,8 @@ BACKEND = """
         host = download()
         wait()
         assert host.sum() == 2
-    print(download())
+    with torch.inference_mode():
+        print(download())
     download().sum(), "known"
     raise SystemExit(3)
 """
@@ -35,7 +36,7 @@ BACKEND = """
 
 @pytest.mark.parametrize("backend", ["npu", "mps"])
 def test_a_finding_on_another_backend_gives_status_1(tmp_path, backend):
-    options = f"--backend {backend} --devices 1 --ignore unwaited-read:script.py:20"
+    options = f"--backend {backend} --devices 1 --ignore unwaited-read:script.py:21"
     report = check(tmp_path, BACKEND, options, command_status=3)
     assert [where(finding)[0] for finding in report["findings"]] == ["print(download())"]
     assert f"non-blocking copy from {backend}:0" in report["text"]

@@ -43,11 +43,17 @@ def unusual_tensors():
     ]
 
 
+def unusual_tensors_in_inference_mode():
+    with torch.inference_mode():
+        nested = torch.nested.nested_tensor([torch.ones(2, 2), torch.ones(3, 2)])
+        return torch.nn.functional.linear(nested, torch.eye(2)).reshape(2, -1, 1, 2).unbind()[1].tolist()
+
+
 def compiled():
     return torch.compile(lambda x: x.sin() + 1, backend="eager", fullgraph=True)(torch.ones(2)).tolist()
 
 
-@pytest.mark.parametrize("program", [train, unusual_tensors, compiled])
+@pytest.mark.parametrize("program", [train, unusual_tensors, unusual_tensors_in_inference_mode, compiled])
 def test_results_are_the_same(program):
     with warnings.catch_warnings(action="ignore"):
         with sanitize():
