@@ -97,7 +97,7 @@ class Devices:
         return _Scope(enter)
 
     def synchronize(self, device: Device = None) -> None:
-        self._driver.wait_device(self._driver.index(device))
+        torch.accelerator.synchronize(self._driver.index(device))
 
     def _sleep(self, cycles: int) -> None:
         """Nothing to do: a simulated stream is already as slow as a stream can be."""
