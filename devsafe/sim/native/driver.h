@@ -156,7 +156,8 @@ inline void install_driver() {
   at::setHostAllocator(device_type, &pinned, UINT8_MAX);
   // On the CUDA wheel, real CUDA must neither be the accelerator nor time DDP with its own events.
   replace<at::CUDAHooksInterface>(at::detail::getCUDAHooks());
-  c10d::TimerRegistry()->Register(device_type, [](c10::Device) { return nullptr; }, c10::REGISTRY_PREFERRED);
+  auto host_timer = [](c10::Device) { return c10d::TimerRegistry()->Create(c10::kCPU, c10::Device(c10::kCPU)); };
+  c10d::TimerRegistry()->Register(device_type, host_timer, c10::REGISTRY_PREFERRED);
   if (device_type == c10::kCUDA) replace<CudaHooks>(at::detail::getCUDAHooks());
   else if (device_type == c10::kMPS) replace<MpsHooks>(at::detail::getMPSHooks());
   else at::RegisterPrivateUse1HooksInterface(new Hooks<at::PrivateUse1HooksInterface>);

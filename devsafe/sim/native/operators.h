@@ -67,6 +67,9 @@ class Call {
         return value;
       });
     }
+    // With no tensor on the device, only a generator can have led here.
+    TORCH_CHECK(found || std::none_of(stack_.begin() + base_, stack_.end(), std::mem_fn(&c10::IValue::isGenerator)),
+                "Expected a 'cpu' device type for generator but found '", device_type, "'");
     sides_.device = usable(found.value_or(device_type));
   }
 
@@ -98,13 +101,18 @@ class Call {
       TORCH_CHECK(!indexes || written || argument.name() != "self",
                   "indices should be either on cpu or on the same device as the indexed tensor (", tensor.device(), ")");
       bool host_by_design = is_index || among(argument.name(), {"input_lengths", "target_lengths", "cpu_nested_shape_example"});
-      if (!tensor.is_cpu() || !(host_by_design || (tensor.dim() == 0 && !written))) refuse_mixture(argument, tensor);
+      if (!tensor.is_cpu() || !(host_by_design || (tensor.dim() == 0 && !written && takes_host_scalar(argument)))) refuse_mixture(argument, tensor);
       return tensor;
     }
     for (auto& seen : tensors_) {
       if (seen.ours.is_same(tensor)) return seen.written |= written, seen.host;
     }
     return tensors_.emplace_back(Seen{tensor, sides_.to_host(tensor), written}).host;
+  }
+
+  bool takes_host_scalar(const c10::Argument& argument) const {
+    const std::string& name = op_.operator_name().name;
+    return argument.name() != "index" && !name.ends_with("_loss") && !among(name, {"aten::clamp", "aten::clamp_"});
   }
 
   void refuse_mixture(const c10::Argument& argument, const at::Tensor& stray) {
