@@ -36,7 +36,7 @@ class Rebuild:
 
     def run(self, tensors: dict[int, torch.Tensor]) -> Any:
         """The new batch. `tensors` holds the replacements, by the id of the tensor that each replaces."""
-        self._tensors = tensors
+        self._tensors, self._copies = tensors, {}
         return self._values(self._walk.root)[0]
 
     def _keeps_a_device(self, node: Node) -> bool:

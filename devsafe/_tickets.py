@@ -25,6 +25,7 @@ from devsafe._errors import PeerGoneError
 from devsafe._shared_memory import Region, sweep
 
 _POLL_SECONDS = 0.1
+_LINGER_SECONDS = 1.0
 
 _lock = threading.Lock()
 _numbers = itertools.count()
@@ -40,8 +41,20 @@ def _own_region() -> Region:
             sweep()
             _region = Region.create("parcels", 1)
             # Forked workers skip atexit. This runs after their queues have been flushed.
-            multiprocessing.util.Finalize(None, _region.close, exitpriority=-100)
+            multiprocessing.util.Finalize(None, _leave, (_region,), exitpriority=-100)
         return _region
+
+
+def _leave(region: Region) -> None:
+    """A worker that exits right after sending gives its parcels time to arrive, for as long as some do."""
+    left, deadline = -1, 0.0
+    while tickets := sum(".ticket-" in suffix for suffix in region.parts()):
+        if tickets != left:
+            left, deadline = tickets, time.monotonic() + _LINGER_SECONDS
+        elif time.monotonic() > deadline:
+            break
+        time.sleep(0.01)
+    region.close()
 
 
 def create(nbytes: int) -> tuple[str, torch.Tensor]:

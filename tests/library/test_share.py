@@ -97,6 +97,14 @@ def test_a_parcel_that_has_arrived_outlives_its_sender():
     assert read(parcel) == EXPECTED
 
 
+def test_a_sender_waits_a_moment_for_its_parcel_to_arrive():
+    with running(receivers.send_and_wait, SIZE, pipe_first=True) as (sender, pipe):
+        pipe.poll(None)
+        pipe.send("exit")
+        sender.join(0.1)
+        assert read(pipe.recv()) == EXPECTED
+
+
 def test_a_sender_that_exits_before_its_parcel_arrives():
     """pytorch#45831"""
     with running(receivers.send_and_wait, SIZE, pipe_first=True) as (sender, pipe):

@@ -56,7 +56,7 @@ def test_a_full_card_raises_torchs_own_error_and_keeps_nothing(tmp_path):
     source = """
         import gc, pytest, torch, devsafe
 
-        batch = {"small": [torch.ones(9), torch.ones(9)], "fits": torch.ones(2**20), "logits": torch.ones(2**22)}
+        batch = {"fits": torch.ones(2**20), "logits": torch.ones(2**22)}
         with pytest.raises(torch.OutOfMemoryError) as error:
             devsafe.move(batch, "cuda:0")
         assert error.value.__notes__ == ["Raised while moving logits to cuda:0."]

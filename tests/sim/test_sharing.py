@@ -1,6 +1,8 @@
 """`share` on the platforms where handles fail, on other backends, and through Ray."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +32,16 @@ STAGED = """
 """
 
 
+@pytest.fixture
+def new_cache(tmp_path):
+    """A cache with no remembered probe. It has the simulator's compiled file, which is slow to build."""
+    folder = tmp_path / "cache" / "devsafe"
+    folder.mkdir(parents=True)
+    for file in Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "devsafe").glob("*.so"):
+        (folder / file.name).symlink_to(file)
+    return {"XDG_CACHE_HOME": str(folder.parent)}
+
+
 @pytest.mark.parametrize(
     ("sim", "device", "reason"),
     [
@@ -39,12 +51,12 @@ STAGED = """
     ],
     ids=["rl#3985, pytorch#149155, pytorch#136200", "pytorch#165685", "rl#2858"],
 )
-def test_auto_stages_on_the_host_and_harms_nothing(tmp_path, sim, device, reason):
-    env = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+def test_auto_stages_on_the_host_and_harms_nothing(tmp_path, new_cache, sim, device, reason):
+    env = {**new_cache, "PYTORCH_ALLOC_CONF": "expandable_segments:True"}
     run_script(tmp_path, STAGED.format(device=device, reason=reason), sim=sim, env=env)
 
 
-def test_the_probes_answer_is_remembered_for_one_card_and_setting(tmp_path):
+def test_the_probes_answer_is_remembered_for_one_card_and_setting(tmp_path, new_cache):
     source = """
         import os, pathlib, sys, devsafe
         from devsafe import _ipc_probe
@@ -70,7 +82,7 @@ def test_the_probes_answer_is_remembered_for_one_card_and_setting(tmp_path):
         assert "could not run" in _ipc_probe.probe_ipc("cuda:0").reason
         assert list(record.parent.glob("ipc-*")) == [record]
     """
-    done = run_script(tmp_path, source, sim="", env={"XDG_CACHE_HOME": str(tmp_path / "cache")})
+    done = run_script(tmp_path, source, sim="", env=new_cache)
     assert json.loads(done.stdout)["format"] == 1
 
 
