@@ -7,6 +7,8 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+# torchrun looks up host names even when it is given 127.0.0.1, so the resolver is told not to try.
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}
 
 
 def environment(**variables):
