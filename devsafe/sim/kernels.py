@@ -16,6 +16,10 @@ def install(backend: str) -> None:
     key = DISPATCH_KEYS[backend]
     kernels: dict[str, Callable[..., Any]] = {
         "record_stream": lambda tensor, stream: None,
+        "_use_cudnn_ctc_loss": lambda *arguments: False,
+        "_use_cudnn_ctc_loss.Tensor": lambda *arguments: False,
+        "_use_miopen_ctc_loss": lambda *arguments: False,
+        "_use_miopen_ctc_loss.Tensor": lambda *arguments: False,
         "fill_.Tensor": _fill,
         "native_dropout": _dropout,
         "_thnn_fused_lstm_cell": _lstm_cell,

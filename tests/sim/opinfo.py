@@ -79,7 +79,7 @@ def compare(op, device):
             continue  # the CPU gives no answer to compare with
         actual = evaluate(op, inputs)
         on_card = any(not tensor.is_cpu for tensor in tensors(inputs))
-        if on_card and "cpu" not in map(str, tree_leaves(inputs[1:], is_leaf=torch.is_tensor)):
+        if on_card and "device" not in sample.kwargs and op.name != "to":
             assert all(str(tensor.device) == device for tensor in tensors(actual[0])), (
                 "a result left the card"
             )

@@ -1,9 +1,8 @@
 """Larger programs that nobody wrote for the simulator."""
 
-import socket
 import sys
 
-from tests.processes import LOOPBACK, run, run_script
+from tests.processes import LOOPBACK, TORCHRUN, run, run_script
 
 
 def test_a_seeded_sample_of_torchs_operator_database():
@@ -71,13 +70,4 @@ dist.destroy_process_group()
 
 def test_ddp_under_torchrun_with_nccl(tmp_path):
     (script := tmp_path / "ddp.py").write_text(DDP)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-    ]
-    run("-m", "devsafe", "sim", "--", *torchrun, f"--master-port={port}", script, env=LOOPBACK)
+    run("-m", "devsafe", "sim", "--", sys.executable, *TORCHRUN, script, env=LOOPBACK)

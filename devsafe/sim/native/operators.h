@@ -107,7 +107,9 @@ class Call {
     for (auto& seen : tensors_) {
       if (seen.ours.is_same(tensor)) return seen.written |= written, seen.host;
     }
-    return tensors_.emplace_back(Seen{tensor, sides_.to_host(tensor), written}).host;
+    at::Tensor host = sides_.to_host(tensor);
+    if (tensor.requires_grad()) host.set_requires_grad(true);  // some kernels save less for backward without it
+    return tensors_.emplace_back(Seen{tensor, std::move(host), written}).host;
   }
 
   bool takes_host_scalar(const c10::Argument& argument) const {

@@ -107,8 +107,8 @@ class Relabeller {
     }
     TORCH_CHECK_NOT_IMPLEMENTED(!from.is_quantized(), "Quantized device tensors cannot be simulated. Keep them on the CPU.");
     c10::Storage storage = side.is_cpu() ? to_host(from.storage()) : to_device(from.storage());
+    if (from._is_zerotensor()) keys = keys.add(c10::DispatchKey::ZeroTensor);
     at::Tensor to = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, from.dtype());
-    if (from._is_zerotensor()) to._set_zero(true);
     return mirror(to, from), to;
   }
 };
