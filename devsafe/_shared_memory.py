@@ -219,14 +219,14 @@ class Region:
 
     def wait(self, seen: int, seconds: float) -> None:
         """Sleep until `wake`, unless the counter in the first bytes has left `seen`. May return early."""
-        if _FUTEX is None:
+        if sys.platform != "linux" or _FUTEX is None:
             time.sleep(min(seconds, 0.002))
         else:
             timespec = (ctypes.c_long * 2)(*divmod(int(seconds * 1e9), 10**9))
             _syscall(_FUTEX, self._address, 0, seen & 0xFFFFFFFF, timespec)
 
     def wake(self) -> None:
-        if _FUTEX is not None:
+        if sys.platform == "linux" and _FUTEX is not None:
             _syscall(_FUTEX, self._address, 1, 2**31 - 1, None)
 
     def unlink(self, *, shrink: bool = False) -> None:

@@ -103,6 +103,8 @@ def chaos(versions, faults, seed, folder):
             kind, victim = rng.choice(["kill", "stop"]), rng.choice([PUBLISHER, rng.randrange(PUBLISHER)])
             run.fault(kind, victim)
             dealt[f"{kind} {'publisher' if victim == PUBLISHER else 'subscriber'}"] += 1
+            if dealt.total() % 10 == 0:
+                print(f"{dealt.total()} faults, {run.counts[PUBLISHER]:,} versions", flush=True)
         run.progress([PUBLISHER], versions - run.counts[PUBLISHER])
     finally:
         for process in run.processes:
