@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.processes import LOOPBACK
 from tests.sanitizer.checking import check, where
 
 CHILDREN = """
@@ -65,8 +66,7 @@ RANKS = """
 def test_under_torchrun_only_the_allocation_before_set_device_is_reported(tmp_path):
     torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     launcher = [*torchrun.split(), "--local-addr", "127.0.0.1"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}
-    (finding,) = check(tmp_path, RANKS, launcher=launcher, env=loopback)["findings"]
+    (finding,) = check(tmp_path, RANKS, launcher=launcher, env=LOOPBACK)["findings"]
     assert (finding["rule"], where(finding)) == ("wrong-card", ['forgotten = torch.zeros(1, device="cuda")'])
     assert "cuda:1 allocated on cuda:0" in finding["message"] and "LOCAL_RANK=1" in finding["message"]
 
