@@ -35,8 +35,7 @@ wheel-check: $(VENV)/.notebooks  ## build the wheel and use it outside the check
 	$(BIN)/python -m tests.product.wheel
 
 bench: $(VENV)/.dev  ## rewrites data/benchmarks
-	for name in weights move load simulator; do $(BIN)/python -m benchmarks.$$name || exit; done
-	$(BIN)/devsafe sim -- $(BIN)/python -m benchmarks.sanitizer
+	for name in weights move load simulator sanitizer; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.library.chaos --versions 10000 --faults 100
