@@ -15,14 +15,14 @@ from devsafe._errors import (
 )
 
 if TYPE_CHECKING:
-    from devsafe._check import check_device
+    from devsafe._batches._check import check_device
+    from devsafe._batches._move import Transfer, move, move_async, synchronize
+    from devsafe._checkpoints._load import load
     from devsafe._devices import device_id
-    from devsafe._load import load
-    from devsafe._move import Transfer, move, move_async, synchronize
-    from devsafe._publisher import WeightPublisher
-    from devsafe._resolve import DeviceChoice, explain_device, resolve_device
-    from devsafe._share import Parcel, share
-    from devsafe._subscriber import WeightSubscriber
+    from devsafe._placement._resolve import DeviceChoice, explain_device, resolve_device
+    from devsafe._sharing._share import Parcel, share
+    from devsafe._weights._publisher import WeightPublisher
+    from devsafe._weights._subscriber import WeightSubscriber
 
 __version__ = "0.1.0"
 
@@ -53,20 +53,20 @@ __all__ = [
 
 # Loaded on first use: the command line and the pytest plugin must start without importing torch.
 _HOMES = {
-    "DeviceChoice": "_resolve",
-    "Parcel": "_share",
-    "Transfer": "_move",
-    "WeightPublisher": "_publisher",
-    "WeightSubscriber": "_subscriber",
-    "check_device": "_check",
+    "DeviceChoice": "_placement._resolve",
+    "Parcel": "_sharing._share",
+    "Transfer": "_batches._move",
+    "WeightPublisher": "_weights._publisher",
+    "WeightSubscriber": "_weights._subscriber",
+    "check_device": "_batches._check",
     "device_id": "_devices",
-    "explain_device": "_resolve",
-    "load": "_load",
-    "move": "_move",
-    "move_async": "_move",
-    "resolve_device": "_resolve",
-    "share": "_share",
-    "synchronize": "_move",
+    "explain_device": "_placement._resolve",
+    "load": "_checkpoints._load",
+    "move": "_batches._move",
+    "move_async": "_batches._move",
+    "resolve_device": "_placement._resolve",
+    "share": "_sharing._share",
+    "synchronize": "_batches._move",
 }
 
 if not TYPE_CHECKING:

@@ -12,10 +12,10 @@ from typing import Any, Self
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from devsafe._channel import Reader, Writer
 from devsafe._errors import DevsafeError, PeerGoneError
-from devsafe._manifest import Manifest
-from devsafe._packing import Block
+from devsafe._weights._channel import Reader, Writer
+from devsafe._weights._manifest import Manifest
+from devsafe._weights._packing import Block
 
 __all__ = ["Relay"]
 

@@ -17,7 +17,7 @@ def context():
     if sys.platform == "win32":
         return multiprocessing.get_context("spawn")
     server = multiprocessing.get_context("forkserver")
-    server.set_forkserver_preload(["torch", "devsafe._share"])
+    server.set_forkserver_preload(["torch", "devsafe._sharing._share"])
     return server
 
 
@@ -129,7 +129,7 @@ def eventually(condition, seconds=10):
 
 def own_files():
     """The parcel files of this process."""
-    from devsafe import _tickets
+    from devsafe._sharing import _tickets
 
     return _tickets._own_region().parts()
 

@@ -58,7 +58,7 @@ def _device() -> Section:
 def _hardware() -> Section:
     import torch
 
-    from devsafe._hardware import backend
+    from devsafe._placement._hardware import backend
 
     cards = []
     for device in _visible():
@@ -73,14 +73,14 @@ def _hardware() -> Section:
 def _visible() -> list[Any]:
     import torch
 
-    from devsafe import _cards
+    from devsafe._sharing import _cards
 
     accelerator = torch.accelerator.current_accelerator()
     return [] if accelerator is None else _cards.visible(accelerator.type)
 
 
 def _ipc() -> Section:
-    from devsafe._ipc_probe import probe_ipc
+    from devsafe._sharing._ipc_probe import probe_ipc
 
     cards = _visible()
     if not cards:

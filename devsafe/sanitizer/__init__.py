@@ -48,7 +48,7 @@ def _join() -> None:
     """Called in each process of a check as soon as it has imported torch."""
     folder = os.environ.get(_journal.VARIABLE)
     # The throwaway processes that try out IPC must be free to do the damage.
-    is_trial = any("devsafe._ipc_probe import _serve" in argument for argument in sys.orig_argv)
+    is_trial = any("devsafe._sharing._ipc_probe import _serve" in argument for argument in sys.orig_argv)
     if folder and os.path.isdir(folder) and not is_trial:
         from devsafe.sanitizer._watch import start
 

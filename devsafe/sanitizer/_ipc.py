@@ -32,7 +32,7 @@ def _why_unsafe(device: torch.device) -> str | None:
         return "torch cannot share mps memory"
     if device.type != "cuda" or _card(device.index) is None:
         return None
-    from devsafe._ipc_probe import probe_ipc
+    from devsafe._sharing._ipc_probe import probe_ipc
 
     works, reason = probe_ipc(device)
     # A probe that could not run proves nothing, and is no ground for stopping a program.

@@ -30,8 +30,8 @@ class Ranks:
 
     def _own_cards(self) -> tuple[list[torch.device], str]:
         # Imported late: these import torch, and so may be half-way through when a child joins the check.
-        from devsafe import _hardware
-        from devsafe._resolve import RANK_VARIABLES, _slurm_binding, explain_device
+        from devsafe._placement import _hardware
+        from devsafe._placement._resolve import RANK_VARIABLES, _slurm_binding, explain_device
 
         if (ids := _hardware.ray_ids(_hardware.backend())) is not None:
             return [explain_device(ray_ids=[entry]).device for entry in ids], explain_device().reason

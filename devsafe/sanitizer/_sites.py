@@ -17,6 +17,7 @@ NOWHERE: Place = (None, 0, None, 0)
 
 _USER, _PACKAGE, _PLUMBING = range(3)
 _DEVSAFE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_TOOLS = ("sanitizer", "sim", "cli", "_inherit", "site")  # the rest of devsafe is the library
 _kinds: dict[str, int] = {}
 # Autograd's own threads have no Python stack, so their work is put down to the call of backward().
 backward_calls = [NOWHERE]
@@ -66,7 +67,7 @@ def _classify(file: str) -> int:
         return _PLUMBING if file.startswith(("<frozen", "<eval_with_key")) else _USER
     file = os.path.abspath(file)
     if _is_under(file, _DEVSAFE):
-        return _PACKAGE if os.path.dirname(file) == _DEVSAFE else _PLUMBING
+        return _PLUMBING if os.path.basename(os.path.dirname(file)) in _TOOLS else _PACKAGE
     if _is_under(file, os.path.dirname(sys.modules["torch"].__file__ or "")):
         return _PLUMBING
     if _within_packages(file) != file:

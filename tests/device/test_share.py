@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from devsafe import PeerGoneError, device_id, share
-from devsafe._ipc_probe import probe_ipc
+from devsafe._sharing._ipc_probe import probe_ipc
 from devsafe._torch_private import open_handle
 from tests import receivers
 from tests.receivers import eventually, read, running

@@ -83,7 +83,7 @@ def test_a_waiting_subscriber_sleeps_and_is_woken(futex, monkeypatch):
     if not futex:
         monkeypatch.setattr(shared_memory, "_FUTEX", None)  # As on macOS and Windows.
     # With no liveness check due, only the publisher can end the wait.
-    monkeypatch.setattr("devsafe._channel._LIVENESS_SECONDS", 1000)
+    monkeypatch.setattr("devsafe._weights._channel._LIVENESS_SECONDS", 1000)
     with WeightPublisher(Counted()) as publisher, WeightSubscriber(publisher.name, Counted()) as subscriber:
         before = time.thread_time()
         assert subscriber.pull(timeout=0.5) is None

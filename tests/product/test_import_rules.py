@@ -7,7 +7,8 @@ import pytest
 from tests.processes import ROOT, run
 
 PACKAGE = ROOT / "devsafe"
-LIBRARY = [*(path for path in PACKAGE.glob("_*.py") if not path.name.startswith("__")), PACKAGE / "relay.py"]
+LIBRARY = [*PACKAGE.glob("_[a-z]*.py"), PACKAGE / "relay.py"]
+LIBRARY += [path for path in PACKAGE.glob("_*/*.py") if path.parent.name != "_inherit"]
 SIMULATOR, SANITIZER = (sorted((PACKAGE / part).glob("*.py")) for part in ("sim", "sanitizer"))
 
 

@@ -59,7 +59,7 @@ def test_auto_stages_on_the_host_and_harms_nothing(tmp_path, new_cache, sim, dev
 def test_the_probes_answer_is_remembered_for_one_card_and_setting(tmp_path, new_cache):
     source = """
         import os, pathlib, sys, devsafe
-        from devsafe import _ipc_probe
+        from devsafe._sharing import _ipc_probe
 
         assert _ipc_probe.probe_ipc("cuda:0").works
         (record,) = pathlib.Path(os.environ["XDG_CACHE_HOME"], "devsafe").glob("ipc-*.json")

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from devsafe._batches._kinds import SCALARS, Hidden, Index, Kind, Parts, kind_of, take_apart
+from devsafe._batches._patterns import NOTHING, Patterns
 from devsafe._errors import DevsafeError
-from devsafe._kinds import SCALARS, Hidden, Index, Kind, Parts, kind_of, take_apart
-from devsafe._patterns import NOTHING, Patterns
 
 MAX_DEPTH = 200
 _ONLY_TENSORS = {torch.Tensor}

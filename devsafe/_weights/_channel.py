@@ -24,9 +24,9 @@ from collections.abc import Callable
 
 from devsafe import _shared_memory
 from devsafe._errors import DevsafeError, PeerGoneError, SharedMemoryError
-from devsafe._manifest import Manifest
-from devsafe._packing import Block
 from devsafe._shared_memory import Region
+from devsafe._weights._manifest import Manifest
+from devsafe._weights._packing import Block
 
 HEADER = 64  # bytes before a region's contents, read as 64-bit words:
 _VERSION, _LENGTH, _SLOT, _FORMAT, _RETIRED = range(5)

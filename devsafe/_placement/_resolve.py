@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from devsafe import _hardware, _masks
 from devsafe._errors import DeviceResolutionError
-from devsafe._masks import Env
+from devsafe._placement import _hardware, _masks
+from devsafe._placement._masks import Env
 
 # Innermost launcher first: a worker also inherits the stale ranks of the launchers around it.
 RANK_VARIABLES = (

@@ -7,12 +7,12 @@ from typing import NoReturn, Self
 import torch
 from torch import Tensor
 
-from devsafe import _extra_state
-from devsafe._channel import Writer
 from devsafe._errors import DevsafeError
-from devsafe._manifest import Manifest, refuse
-from devsafe._packing import Block, Copier
-from devsafe._state import Fingerprint, State, Weights
+from devsafe._weights import _extra_state
+from devsafe._weights._channel import Writer
+from devsafe._weights._manifest import Manifest, refuse
+from devsafe._weights._packing import Block, Copier
+from devsafe._weights._state import Fingerprint, State, Weights
 
 
 class WeightPublisher:

@@ -9,13 +9,13 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from devsafe import _extra_state
-from devsafe._channel import HEADER, Reader, Slot
 from devsafe._errors import DevsafeError, PeerGoneError
-from devsafe._manifest import Entry, refuse
-from devsafe._packing import Copier, is_plain, same_bits, unexpanded
-from devsafe._state import Fingerprint, State, Weights, identity
 from devsafe._torch_private import storage_is_shared
+from devsafe._weights import _extra_state
+from devsafe._weights._channel import HEADER, Reader, Slot
+from devsafe._weights._manifest import Entry, refuse
+from devsafe._weights._packing import Copier, is_plain, same_bits, unexpanded
+from devsafe._weights._state import Fingerprint, State, Weights, identity
 
 _ATTEMPTS = 3
 

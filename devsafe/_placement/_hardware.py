@@ -8,8 +8,8 @@ import sys
 
 import torch
 
-from devsafe import _masks
 from devsafe._errors import DeviceResolutionError
+from devsafe._placement import _masks
 
 _COUNT = "import torch; print('\\n', torch.accelerator.device_count())"
 

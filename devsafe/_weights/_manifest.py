@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from devsafe._errors import WeightMismatchError
-from devsafe._state import State, check_supported, identity
+from devsafe._weights._state import State, check_supported, identity
 
 
 class Entry(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from devsafe._batches._patterns import Selection, parse
+from devsafe._batches._walk import Walk
 from devsafe._devices import DeviceLike, indexed
 from devsafe._errors import DeviceMismatchError
-from devsafe._patterns import Selection, parse
-from devsafe._walk import Walk
 
 _LISTED = 20
 

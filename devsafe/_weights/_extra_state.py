@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from devsafe._errors import DevsafeError
-from devsafe._packing import same_bits
-from devsafe._state import Extra
+from devsafe._weights._packing import same_bits
+from devsafe._weights._state import Extra
 
 _REFUSED = (pickle.PickleError, AttributeError, TypeError)
 _REMEDY = (

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devsafe import _cards, _streams, _tickets, _torch_private
+from devsafe import _streams, _torch_private
 from devsafe._errors import DeviceResolutionError, DevsafeError, PeerGoneError
-from devsafe._ipc_probe import allocator_settings
-from devsafe._snapshot import HOST, Snapshot
+from devsafe._sharing import _cards, _tickets
+from devsafe._sharing._ipc_probe import allocator_settings
+from devsafe._sharing._snapshot import HOST, Snapshot
 
 Label = dict[str, Any]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from devsafe._kinds import Hidden, Index
+from devsafe._batches._kinds import Hidden, Index
 
 Selection = str | Iterable[str]
 _POSITION = re.compile(r"\[(\d+|\*)\]")

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from devsafe._checkpoint import Shard, plan, require_keys, tensor_sizes
+from devsafe._checkpoints._checkpoint import Shard, plan, require_keys, tensor_sizes
 from devsafe._devices import DeviceLike, existing
 from devsafe._errors import CheckpointError
-from devsafe._resolve import resolve_device
+from devsafe._placement._resolve import resolve_device
 
 Report = Callable[[int, int], object]
 Advance = Callable[[int], None]

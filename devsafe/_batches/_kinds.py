@@ -23,7 +23,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from devsafe import _tensordicts
+from devsafe._batches import _tensordicts
 
 SCALARS = frozenset({int, float, bool, complex, str, bytes, type(None), torch.device, torch.dtype})
 

@@ -7,11 +7,11 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from devsafe import _cards, _payloads
 from devsafe._devices import DeviceLike, existing
 from devsafe._errors import DevsafeError, SharedMemoryError, StagingWarning
-from devsafe._ipc_probe import probe_ipc
-from devsafe._snapshot import HOST, Snapshot, read
+from devsafe._sharing import _cards, _payloads
+from devsafe._sharing._ipc_probe import probe_ipc
+from devsafe._sharing._snapshot import HOST, Snapshot, read
 
 Batch = TypeVar("Batch")
 

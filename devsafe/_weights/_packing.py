@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from devsafe._manifest import Entry
 from devsafe._streams import wait_for_device
+from devsafe._weights._manifest import Entry
 
 # Below this, a torch call costs more than the copy.
 _SMALL = 2**18

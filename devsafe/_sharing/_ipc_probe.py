@@ -19,8 +19,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from devsafe import _cards, _torch_private
+from devsafe import _torch_private
 from devsafe._devices import DeviceLike, existing
+from devsafe._sharing import _cards
 
 _FORMAT = 1
 _TIMEOUT_SECONDS = 180

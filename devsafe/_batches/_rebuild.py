@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from devsafe import _tensordicts
+from devsafe._batches import _tensordicts
+from devsafe._batches._kinds import assemble, shell
+from devsafe._batches._walk import Node, Walk, ancestors
 from devsafe._errors import DevsafeError
-from devsafe._kinds import assemble, shell
-from devsafe._walk import Node, Walk, ancestors
 
 
 class Rebuild:

@@ -5,11 +5,11 @@ from typing import Any, Generic, NoReturn, TypeVar
 import torch
 
 from devsafe import _streams
-from devsafe._bus import Crossing
+from devsafe._batches._bus import Crossing
+from devsafe._batches._patterns import Selection, parse
+from devsafe._batches._rebuild import Rebuild
+from devsafe._batches._walk import Walk
 from devsafe._devices import DeviceLike, existing
-from devsafe._patterns import Selection, parse
-from devsafe._rebuild import Rebuild
-from devsafe._walk import Walk
 
 Batch = TypeVar("Batch")
 

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from devsafe import _streams, _tensordicts
-from devsafe._bus import SMALL_BYTES, Crossing, aligned, is_plain
+from devsafe import _streams
+from devsafe._batches import _tensordicts
+from devsafe._batches._bus import SMALL_BYTES, Crossing, aligned, is_plain
 from devsafe._devices import indexed
 from devsafe._errors import DevsafeError
 

@@ -1,0 +1,1 @@
+"""Moving a batch: find its tensors, carry them, rebuild it."""

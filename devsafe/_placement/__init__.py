@@ -1,0 +1,1 @@
+"""Which device is mine: visibility masks, launchers and Ray."""

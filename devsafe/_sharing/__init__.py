@@ -1,0 +1,1 @@
+"""Parcels: a snapshot, the transport that carries it, and how long it lives."""

@@ -1,0 +1,1 @@
+"""Versioned weights in shared memory. `_channel` states the protocol."""
