@@ -23,8 +23,8 @@ def buffer(host: torch.Tensor) -> int:
 
 def _transfer(driver: Driver, target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> torch.Tensor:
     with unobserved(), driver.timeline.lock:
-        if torch.float64 in (target.dtype, source.dtype) and driver.backend == "mps":
-            _refuse_float64(target)
+        if target.is_mps and target.dtype == torch.float64:
+            raise TypeError("MPS tensors cannot be float64. Use float32 instead.")
         # A wrong shape is reported now, not when the copy lands.
         to, origin = on_host(target), on_host(source).expand(target.shape)
         if not target.numel():
@@ -36,11 +36,6 @@ def _transfer(driver: Driver, target: torch.Tensor, source: torch.Tensor, non_bl
         else:
             _between_cards(driver, target.device.index, source.device.index, to, origin)
     return target
-
-
-def _refuse_float64(target: torch.Tensor) -> None:
-    if target.dtype == torch.float64 and not target.is_cpu:
-        raise TypeError("MPS tensors cannot be float64. Use float32 instead.")
 
 
 def _upload(driver: Driver, target: torch.Tensor, to: torch.Tensor, source: torch.Tensor, lazy: bool) -> None:

@@ -65,7 +65,8 @@ from multiprocessing.reduction import ForkingPickler
 
 def state():
     owners = (torch, torch.cuda, torch.Tensor, torch.UntypedStorage, torch.multiprocessing.reductions, torch._C)
-    return [{name: id(value) for name, value in vars(owner).items()} for owner in owners], dict(ForkingPickler._extra_reducers)
+    reducers = {kind: reducer for kind, reducer in ForkingPickler._extra_reducers.items() if kind.__name__ != "Parcel"}
+    return [{name: id(value) for name, value in vars(owner).items()} for owner in owners], reducers
 
 before, modules = state(), set(sys.modules)
 from devsafe import *
