@@ -118,7 +118,9 @@ class Driver:
                 len(cards), order, machine.fd, machine.claim_slot(), held, peaks, self.spec.memory
             )
             self.cards, self._started_in = cards, os.getpid()
-            self.module._initialized = True  # activation checkpointing saves the RNG state only if this is set
+            self.module._initialized = (
+                True  # activation checkpointing saves the RNG state only if this is set
+            )
 
     def index(self, device: torch.device | str | int | None = None) -> int:
         """The checked index of `device`, or of the current one. Starts the runtime."""

@@ -19,7 +19,9 @@ class _TensorType(type):
         return isinstance(value, Tensor) and value.type() == cls.__name__
 
 
-def _scatter(tensor: Tensor, devices: Sequence[int], sizes: list[int] | None, dim: int, streams: object) -> list[Tensor]:
+def _scatter(
+    tensor: Tensor, devices: Sequence[int], sizes: list[int] | None, dim: int, streams: object
+) -> list[Tensor]:
     chunks = tensor.split(sizes, dim) if sizes else tensor.chunk(len(devices), dim)
     return [chunk.cuda(index) for chunk, index in zip(chunks, devices, strict=False)]
 
@@ -32,7 +34,9 @@ def _broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
     return [tensor.cuda(index) for index in devices]
 
 
-def _broadcast_coalesced(tensors: Sequence[Tensor], devices: Sequence[int], buffer_size: int) -> list[list[Tensor]]:
+def _broadcast_coalesced(
+    tensors: Sequence[Tensor], devices: Sequence[int], buffer_size: int
+) -> list[list[Tensor]]:
     return [[tensor.cuda(index) for tensor in tensors] for index in devices]
 
 

@@ -29,7 +29,7 @@ def install(backend: str) -> None:
     cuda.jiterator._create_jit_fn = cuda.jiterator._create_multi_output_jit_fn = kernels
     torch.mps.compile_shader = kernels
     # CuPy and Numba would hand the address to a real driver.
-    torch.Tensor.__cuda_array_interface__ = property(_no_interface)  # type: ignore[misc, assignment]
+    torch.Tensor.__cuda_array_interface__ = property(_no_interface)  # type: ignore[assignment]
 
     def triton() -> None:
         refuse = _refusal("Triton kernels", "Use a plain PyTorch path")

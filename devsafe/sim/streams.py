@@ -10,14 +10,14 @@ import torch
 class Stream(torch.Stream):
     def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> "Stream":
         if identity:
-            return super().__new__(cls, **identity)  # type: ignore[call-arg]
+            return super().__new__(cls, **identity)
         if device is None or isinstance(device, int):
             accelerator = torch.accelerator.current_accelerator()
             assert accelerator is not None
             device = (
                 torch.device(accelerator.type, device) if device is not None and device >= 0 else accelerator
             )
-        return super().__new__(cls, torch.device(device), priority=priority)  # type: ignore[call-arg]
+        return super().__new__(cls, torch.device(device), priority=priority)
 
     @property
     def cuda_stream(self) -> int:
@@ -62,7 +62,7 @@ class Event(torch.Event):
         interprocess: bool = False,
         external: bool = False,
     ) -> "Event":
-        event = super().__new__(cls, enable_timing=enable_timing)  # type: ignore[call-arg]
+        event = super().__new__(cls, enable_timing=enable_timing)
         event._timed = enable_timing
         return event
 

@@ -105,7 +105,7 @@ def test_a_missing_card_is_an_error():
 
 
 def test_capacity_is_finite_and_the_card_survives():
-    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory. Tried to allocate"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"CUDA out of memory\. Tried to allocate"):
         torch.empty(torch.cuda.get_device_properties(0).total_memory + 1, dtype=torch.uint8, device="cuda")
     assert torch.ones(2, device="cuda").sum().item() == 2
 

@@ -53,7 +53,8 @@ def test_private_torch_stays_in_one_library_module():
 
 
 def test_the_models_the_plugin_and_the_command_line_start_without_torch():
-    modules = "sim.machine sim.masks sim.timeline sanitizer._order pytest_plugin cli.sim cli.check cli.doctor cli.run_all"
+    modules = "sim.machine sim.masks sim.timeline sanitizer._order pytest_plugin"
+    modules += " cli.sim cli.check cli.doctor cli.run_all"
     program = f"import sys, {', '.join(f'devsafe.{name}' for name in modules.split())}; print('torch' in sys.modules)"
     assert run("-c", program).stdout == "False\n"
 

@@ -25,7 +25,9 @@ def _start() -> None:
     _execute(importlib.util.spec_from_file_location("_devsafe_inherit", os.path.join(here, "../__init__.py")))
     sys.modules["_devsafe_inherit"].when_imported("torch", join)
     # This file hides the environment's own sitecustomize, so run that too.
-    others = [path for path in sys.path if not os.path.abspath(path).endswith(os.path.join("_inherit", "site"))]
+    others = [
+        path for path in sys.path if not os.path.abspath(path).endswith(os.path.join("_inherit", "site"))
+    ]
     _execute(find("sitecustomize", others))
 
 
