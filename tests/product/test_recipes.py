@@ -1,0 +1,47 @@
+"""The scripts in examples/, each on a simulated machine that has the bugs, and under the sanitizer."""
+
+import re
+import sys
+
+from tests.processes import LOOPBACK, ROOT, TORCHRUN, run
+
+EXAMPLES = ROOT / "examples"
+
+# The script's own entry point joins the user's cluster, so its main() is called inside a local one.
+ON_LOCAL_RAY = """
+from casebook.local_ray import local_ray
+from examples import ray_worker
+
+with local_ray(num_cpus=2, num_gpus=2, env={"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}):
+    ray_worker.main()
+"""
+
+
+def checked(machine, *command, env=None):
+    """The command's output. A failed assertion or a finding of the sanitizer fails the test."""
+    return run("-m", "devsafe", "check", *machine.split(), "--", sys.executable, *command, env=env).stdout
+
+
+def test_the_torchrl_collector_where_ipc_gives_zeros():
+    output = checked("--platform wsl2", EXAMPLES / "torchrl_collector.py")
+    assert "2 workers followed 3 versions of the policy on cuda:0." in output
+
+
+def test_the_ray_worker_when_it_sees_every_card():
+    assert "2 workers on 2 cards match the CPU" in checked("--devices 2", "-c", ON_LOCAL_RAY)
+
+
+def test_the_torchrun_script_on_two_cards():
+    output = checked("--devices 2", *TORCHRUN, EXAMPLES / "torchrun_script.py", env=LOOPBACK)
+    for rank in range(2):
+        assert f"Rank {rank} on cuda:{rank} has the CPU's gradients." in output
+
+
+def test_the_manual_quotes_the_scripts():
+    page = (ROOT / "docs" / "recipes.md").read_text()
+    recipes = re.findall(r"\(\.\./examples/(\w+\.py)\).*?```text\n(.*?)```", page, re.DOTALL)
+    assert len(recipes) == 3
+    for script, excerpt in recipes:
+        source = (EXAMPLES / script).read_text()
+        for line in map(str.strip, excerpt.splitlines()):
+            assert line == "..." or line in source, f"{script} no longer has: {line}"
