@@ -1,4 +1,4 @@
-"""Ragged rollout batches, as an RL actor receives them, and the small language model that learns from them."""
+"""Ragged rollout batches, as an RL actor receives them, and a small language model to learn from them."""
 
 import copy
 from typing import Any
