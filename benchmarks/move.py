@@ -87,7 +87,9 @@ def compare(
     movers = {"devsafe": devsafe.move, **peers}
     check(movers, batch, device)
     jobs = {name: (mover, batch) for name, mover in movers.items()}
-    times = microseconds({**jobs, "large": (devsafe.move, large)}, device, rounds=30)
+    times = microseconds(jobs, device, rounds=30)
+    # A run of its own: the large batch empties the processor's cache for whichever mover comes next.
+    sizes = microseconds({"small": jobs["devsafe"], "large": (devsafe.move, large)}, device, rounds=10)
     ours = times["devsafe"]
     print(f"{case}: devsafe takes {ours:.2f} µs per tensor")
     rows: list[dict[str, Any]] = [{"case": case, "mover": "devsafe", "us_per_tensor": ours}]
@@ -98,10 +100,10 @@ def compare(
         rows.append(
             {"case": case, "mover": name, "us_per_tensor": times[name], "ratio": ratio, "target": target}
         )
-    growth = times["large"] / ours
+    growth = sizes["large"] / sizes["small"]
     verdict = "met" if growth <= FLAT else "MISSED"
     print(f"  ten times the batch: {growth:.2f} times the time per tensor (at most {FLAT}: {verdict})")
-    rows.append({"case": f"{case}, ten times the batch", "mover": "devsafe", "us_per_tensor": times["large"]})
+    rows.append({"case": f"{case}, ten times the batch", "mover": "devsafe", "us_per_tensor": sizes["large"]})
     rows[-1].update(ratio=growth, at_most=FLAT)
     return rows
 

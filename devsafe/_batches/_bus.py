@@ -119,8 +119,10 @@ class Crossing:
             alike = list(run)
             first = alike[0]
             if first.dtype in _PACKED_DTYPES and self._is_raw_copy(first):
-                small[first.device, first.dtype] += [x for x in alike if x.nbytes <= SMALL_BYTES]
-                others += [x for x in alike if x.nbytes > SMALL_BYTES]
+                if large := [x for x in alike if x.nbytes > SMALL_BYTES]:
+                    alike = [x for x in alike if x.nbytes <= SMALL_BYTES]
+                small[first.device, first.dtype] += alike
+                others += large
             else:
                 others += alike
         if sum(map(len, small.values())) == 1:

@@ -167,12 +167,17 @@ def _release(error: BaseException | None, earlier: BaseException | None, device:
     while error is not None and error is not earlier:
         traceback.clear_frames(error.__traceback__)
         # torch.load keeps its storages in closures, which even a cleared frame holds on to.
-        frames = traceback.walk_tb(error.__traceback__)
-        if any(frame.f_globals is vars(torch.serialization) for frame, _ in frames):
+        if _passed_through_torch_load(error):
             error.__traceback__ = None
         error = error.__context__
     gc.collect()
     torch.get_device_module(device.type).empty_cache()
+
+
+def _passed_through_torch_load(error: BaseException) -> bool:
+    # A function of its own, so that no frame is still referred to when the cache is emptied.
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals is vars(torch.serialization) for frame, _ in frames)
 
 
 def _capacity(device: torch.device) -> float:

@@ -25,7 +25,7 @@ backward_calls = [NOWHERE]
 
 def here() -> Place:
     """The innermost line of the user's own code, else the line that gave this thread its work."""
-    frame: FrameType | None = sys._getframe(2)
+    frame: FrameType | None = sys._getframe(1)  # on autograd's threads there may be no deeper frame
     package, package_at = None, 0
     while frame is not None:
         code = frame.f_code
