@@ -7,7 +7,7 @@ import pandas as pd
 from casebook.figures import BUG, FIX, REFERENCE, figure
 from casebook.grpo_runs import Outcome
 
-CURVES = {"reward": "mean reward", "grad_norm": "gradient norm", "kl": "KL, sampler to trainer\n(nats)"}
+CURVES = {"reward": "mean reward", "grad_norm": "gradient norm", "kl": "KL, sampler to\ntrainer (nats)"}
 
 
 def symptoms(
@@ -23,9 +23,6 @@ def symptoms(
         _memory(column[3], naive[name], safe[name])
     for ax, label in zip(axes[:, 0], [*CURVES.values(), "memory at start-up\n(KiB)"], strict=True):
         ax.set_ylabel(label)
-    for row, linear_below in ((1, 0.1), (2, 0.001)):
-        axes[row, 0].set_yscale("symlog", linthresh=linear_below)
-        axes[row, 0].set_ylim(-0.3 * linear_below, 2 * axes[row, 0].get_ylim()[1])
     axes[0, 0].set_ylim(0, 1.05)
     axes[0, 0].figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper right", ncols=3)
 
@@ -35,9 +32,9 @@ def _curves(ax: Any, metric: str, naive: Outcome, safe: Outcome, reference: pd.D
     for outcome, colour, line, label in ((safe, FIX, "-", "devsafe"), (naive, BUG, "--", "naive")):
         steps, values = ([row[key] for row in outcome.history] for key in ("step", metric))
         ax.plot(steps, values, line, color=colour, lw=1.7, label=label)
-    if naive.error:
+    if naive.error and metric == "reward":
         stop = f"naive: error\nin step {len(naive.history) + 1}"
-        ax.text(0.97, 0.3, stop, color=BUG, ha="right", va="center", transform=ax.transAxes)
+        ax.text(0.97, 0.17, stop, color=BUG, ha="right", va="center", transform=ax.transAxes)
     ax.set_xlabel("step")
 
 

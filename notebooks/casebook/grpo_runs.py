@@ -48,7 +48,7 @@ def summary(outcome: Outcome) -> dict[str, Any]:
 
 def run_main(**arguments: Any) -> History:
     """The script as a user runs it, with actors of its own."""
-    with _ray_on_every_card():
+    with ray_on_every_card():
         return importlib.import_module("grpo").main(**arguments)
 
 
@@ -56,7 +56,7 @@ def run_scripts(
     job: Job, paths: dict[str, str], race: tuple[str, ...] = ()
 ) -> tuple[dict[str, Outcome], list[dict]]:
     """Train with each script, and again briefly under the sanitizer. Then time those named in `race`."""
-    with _ray_on_every_card() as (ray, card):
+    with ray_on_every_card() as (ray, card):
         actors = [ray.remote(Host).options(num_cpus=0, **card).remote() for _ in sim.stats()]
         hosts = sorted(actors, key=lambda host: ray.get(host.card.remote()))
         outcomes = {name: _train(hosts, job, path, job.steps) for name, path in paths.items()}
@@ -66,13 +66,14 @@ def run_scripts(
 
 
 @contextlib.contextmanager
-def _ray_on_every_card() -> Iterator[tuple[Any, dict[str, Any]]]:
+def ray_on_every_card() -> Iterator[tuple[Any, dict[str, Any]]]:
     """Gives Ray, and the options that ask it for one card."""
     import torch
 
     count, npu = len(sim.stats()), hasattr(torch, "npu")
     cards = {"resources": {"NPU": count}} if npu else {"num_gpus": count}
-    with local_ray(num_cpus=0, **cards) as ray:
+    # Ray gives its workers a low priority, at which they starve on a busy machine.
+    with local_ray(num_cpus=0, env={"RAY_worker_niceness": "0"}, **cards) as ray:
         yield ray, {"resources": {"NPU": 1}} if npu else {"num_gpus": 1}
 
 
