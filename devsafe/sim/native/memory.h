@@ -182,6 +182,7 @@ struct PinnedAllocator final : at::HostAllocator {
   }
 
   bool holds(const void* address) {
+    if (forked) return false;  // a thread of the parent may have held the mutex
     std::lock_guard lock(mutex);
     auto found = sizes.upper_bound(static_cast<const char*>(address));
     return found != sizes.begin() && (--found, address < found->first + found->second);
