@@ -124,13 +124,12 @@ def _prepare(folder: Path) -> Path:
 
 
 def _execute(notebook: Path, folder: Path, parameters: dict[str, object]) -> bool:
-    command = [sys.executable, "-m", "papermill", str(notebook), str(folder / notebook.name)]
-    command += ["--cwd", str(folder), "--kernel", "python3", "--log-level", "ERROR"]
-    command += ["--progress-bar" if sys.stderr.isatty() else "--no-progress-bar"]
-    command += ["--parameters_yaml", json.dumps(parameters)] if parameters else []
+    command = [sys.executable, "-m", "devsafe.cli.one_notebook", str(notebook), str(folder / notebook.name)]
+    command.append(json.dumps(parameters, default=str))
     paths = os.pathsep.join(filter(None, [str(_source()), os.environ.get("PYTHONPATH")]))
     _adopt_orphans()
-    with tempfile.TemporaryDirectory(prefix="devsafe-") as scratch:
+    # A short path, since socket names must fit in 107 bytes.
+    with tempfile.TemporaryDirectory(prefix="devsafe-", dir="/tmp") as scratch:
         env = {**os.environ, "PYTHONPATH": paths, "DEVSAFE_OUTPUT": str(folder), "TMPDIR": scratch}
         try:
             return subprocess.Popen(command, env=env, start_new_session=True).wait() == 0
