@@ -66,6 +66,8 @@ def _classify(file: str) -> int:
     if file.startswith("<"):
         return _PLUMBING if file.startswith(("<frozen", "<eval_with_key")) else _USER
     file = os.path.abspath(file)
+    if _is_under(file, os.path.join(_DEVSAFE, "_notebooks")):
+        return _USER  # an installed package carries the notebooks' own code
     if _is_under(file, _DEVSAFE):
         return _PLUMBING if os.path.basename(os.path.dirname(file)) in _TOOLS else _PACKAGE
     if _is_under(file, os.path.dirname(sys.modules["torch"].__file__ or "")):
