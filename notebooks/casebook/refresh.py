@@ -1,5 +1,6 @@
 """Copies executed notebooks and their tables into the repository. `make notebooks` runs it after run-all."""
 
+import base64
 import shutil
 import sys
 
@@ -21,6 +22,10 @@ def refresh(name: str) -> None:
     tables = NOTEBOOKS.parent / "data" / "results"
     tables.mkdir(exist_ok=True)
     shutil.copy(RESULTS / f"{name}.json", tables)
+    if name == "06_rl_run":  # its first figure is the README's
+        outputs = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+        picture = next(data["image/png"] for data in outputs if "image/png" in data)
+        (NOTEBOOKS.parent / "docs" / "five_bugs.png").write_bytes(base64.b64decode(picture))
 
 
 if __name__ == "__main__":
