@@ -1,5 +1,6 @@
 """Runs a function in a fresh process: a process has one simulated machine and one release of each package."""
 
+import gc
 import os
 import pickle
 import signal
@@ -71,3 +72,4 @@ if __name__ == "__main__":
     path = Path(sys.argv[1])
     function, args, kwargs = pickle.loads(path.read_bytes())
     path.write_bytes(pickle.dumps(function(*args, **kwargs)))
+    gc.freeze()  # saves a second of collecting at exit

@@ -24,12 +24,10 @@ def script(path: str) -> ModuleType:
 
 class Host:
     def __init__(self) -> None:
-        gc.disable()  # Collections during these imports would take a quarter of their time.
         import tensordict  # noqa: F401
         import transformers.models.gpt2.modeling_gpt2  # noqa: F401
 
-        gc.freeze()
-        gc.enable()
+        gc.freeze()  # `clear` collects, and need not search these modules
         self.guests: dict[str, Any] = {}
         self.check = contextlib.ExitStack()
 
