@@ -12,7 +12,7 @@ run-all: $(VENV)/.notebooks  ## execute the notebooks into build/notebooks; ONLY
 
 test: $(VENV)/.dev
 	$(BIN)/python -m devsafe.sim.build
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 3 --dist loadfile
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/device --devsafe-sim=cuda:4
 
 test-library: $(VENV)/.dev  ## the tests that need no compiler and no Linux
