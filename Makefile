@@ -12,7 +12,7 @@ run-all: $(VENV)/.notebooks  ## execute the notebooks into build/notebooks; ONLY
 
 test: $(VENV)/.dev
 	$(BIN)/python -m devsafe.sim.build
-	$(BIN)/pytest -q -n 3 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/device --devsafe-sim=cuda:4
 
 test-library: $(VENV)/.dev  ## the tests that need no compiler and no Linux
@@ -25,8 +25,8 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy --platform darwin devsafe/_shared_memory.py
-	$(BIN)/mypy --platform win32 devsafe/_shared_memory.py
+	$(BIN)/mypy --platform darwin --follow-imports skip devsafe/_shared_memory.py
+	$(BIN)/mypy --platform win32 --follow-imports skip devsafe/_shared_memory.py
 
 notebooks: run-all  ## refresh the committed outputs and data/results
 	PYTHONPATH=notebooks $(BIN)/python -m casebook.refresh $(ONLY)

@@ -72,8 +72,7 @@ def ray_on_every_card() -> Iterator[tuple[Any, dict[str, Any]]]:
 
     count, npu = len(sim.stats()), hasattr(torch, "npu")
     cards = {"resources": {"NPU": count}} if npu else {"num_gpus": count}
-    # Ray gives its workers a low priority, at which they starve on a busy machine.
-    with local_ray(num_cpus=0, env={"RAY_worker_niceness": "0"}, **cards) as ray:
+    with local_ray(num_cpus=0, **cards) as ray:
         yield ray, {"resources": {"NPU": 1}} if npu else {"num_gpus": 1}
 
 

@@ -42,7 +42,8 @@ def _offline(env: dict[str, str]) -> Iterator[str]:
         # With this file in HOME, Ray skips its cloud metadata queries.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
-        with _environment({"HOME": home, "XDG_CACHE_HOME": cache, **env}):
+        # Ray gives its workers a low priority, at which they starve on a busy machine.
+        with _environment({"HOME": home, "XDG_CACHE_HOME": cache, "RAY_worker_niceness": "0", **env}):
             yield home
 
 
