@@ -16,7 +16,7 @@ import torch
 
 from devsafe.sim.copies import buffer, on_host
 from devsafe.sim.driver import Driver, unobserved
-from devsafe.sim.machine import open_anonymous
+from devsafe.sim.machine import memory_file, open_anonymous
 
 _PRIVATE, _FOREIGN = -1, -2  # as in native/memory.h
 _COUNTERS = 2**24
@@ -68,7 +68,7 @@ class Ipc:
     def _reserve(self, nbytes: int) -> int:
         if not self._token:
             self._token = f"devsafe-ipc-{uuid.uuid4().hex}"
-            self._arena = os.memfd_create(self._token)
+            self._arena = memory_file(self._token)
         # The file is sparse and freed ranges are punched out, so offsets need not be reused.
         offset, self._end = self._end, self._end + nbytes + -nbytes % mmap.PAGESIZE
         os.ftruncate(self._arena, self._end)

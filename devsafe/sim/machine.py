@@ -1,5 +1,6 @@
 """The machine that all processes of a run share: its cards, and who holds how much of each."""
 
+import ctypes
 import dataclasses
 import fcntl
 import json
@@ -35,6 +36,15 @@ def parse_size(size: int | str) -> int:
     raise ValueError(
         f'memory is {size!r}. Give a positive size, such as "16GiB", "500MB" or a number of bytes.'
     )
+
+
+def memory_file(name: str) -> int:
+    """A file that vanishes with its last descriptor. conda's Python is built without os.memfd_create."""
+    close_on_exec = 1
+    fd = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), close_on_exec)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 @dataclass(frozen=True)
@@ -116,7 +126,7 @@ class Machine:
     @classmethod
     def create(cls, spec: Spec) -> "Machine":
         token = f"devsafe-sim-{uuid.uuid4().hex}"
-        fd = os.memfd_create(token)
+        fd = memory_file(token)
         os.ftruncate(fd, _SIZE)
         return cls(spec, token, fd, [])
 
