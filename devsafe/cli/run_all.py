@@ -54,7 +54,9 @@ def run(args: argparse.Namespace) -> int:
         folder = _prepare(Path(args.folder))
     except (ValueError, OSError) as error:
         args.parser.error(str(error))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A shell starts background jobs with SIGINT ignored, and the notebooks' processes would inherit that.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
     began, failed = time.monotonic(), []
     # Compiled here, a missing compiler is reported once and plainly, not from the middle of a notebook.
     if subprocess.run([sys.executable, "-m", "devsafe.sim.build"]).returncode:

@@ -65,7 +65,8 @@ def test_bad_options_are_refused(home, options, message):
 
 def test_an_interrupt_leaves_no_process_and_no_shared_memory(home):
     (shared := home / "shm").mkdir()
-    command = [sys.executable, "-m", "devsafe", "run-all", "out", "--only", "02"]
+    as_a_background_job = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
+    command = [*as_a_background_job, sys.executable, "-m", "devsafe", "run-all", "out", "--only", "02"]
     with subprocess.Popen(command, cwd=home, env=environment(DEVSAFE_SHM_DIR=str(shared))) as runner:
         marker = home / "out/daemon"
         while not (marker.exists() and marker.read_text()):
