@@ -35,7 +35,8 @@ def main():
 
         run(sys.executable, "-m", "venv", "env")
         if args.git:
-            source = f"git+{ROOT.as_uri()}"
+            # An older pip refuses a URL that names no host.
+            source = ROOT.as_uri().replace("file://", "git+file://localhost", 1)
         else:
             run(python, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)
             source = next(folder.glob("devsafe-*.whl")).as_uri()
