@@ -1,7 +1,7 @@
 """Move tensors safely between processes, cards and the host."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from devsafe._errors import (
     CheckpointError,
@@ -15,10 +15,11 @@ from devsafe._errors import (
 )
 
 if TYPE_CHECKING:
+    from devsafe._backend import device_id
     from devsafe._batches._check import check_device
-    from devsafe._batches._move import Transfer, move, move_async, synchronize
+    from devsafe._batches._move import Transfer, move, move_async
+    from devsafe._batches._synchronize import synchronize
     from devsafe._checkpoints._load import load
-    from devsafe._devices import device_id
     from devsafe._placement._resolve import DeviceChoice, explain_device, resolve_device
     from devsafe._sharing._share import Parcel, share
     from devsafe._weights._publisher import WeightPublisher
@@ -59,14 +60,14 @@ _HOMES = {
     "WeightPublisher": "_weights._publisher",
     "WeightSubscriber": "_weights._subscriber",
     "check_device": "_batches._check",
-    "device_id": "_devices",
+    "device_id": "_backend",
     "explain_device": "_placement._resolve",
     "load": "_checkpoints._load",
     "move": "_batches._move",
     "move_async": "_batches._move",
     "resolve_device": "_placement._resolve",
     "share": "_sharing._share",
-    "synchronize": "_batches._move",
+    "synchronize": "_batches._synchronize",
 }
 
 if not TYPE_CHECKING:
@@ -82,3 +83,8 @@ if not TYPE_CHECKING:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext devsafe` calls this, and gets the `%%devsafe` cell magic."""
+    shell.register_magics(import_module("devsafe.lab._magic").DevsafeMagics)

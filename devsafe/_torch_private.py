@@ -1,7 +1,7 @@
 """The library's only uses of private torch APIs. tests/library/test_torch_private.py watches each one."""
 
 from collections.abc import Callable
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -40,12 +40,52 @@ def allocator_settings() -> str:
     return getattr(torch._C, "_accelerator_getAllocatorSettings", str)()
 
 
+def has_context(card: torch.device) -> bool | None:
+    """Whether this process has a context on `card`. None if its backend cannot say."""
+    ask = getattr(torch._C, f"_{card.type}_hasPrimaryContext", None)
+    return ask and ask(card.index)
+
+
+def is_in_bad_fork(device_module: Any) -> bool:
+    """Whether this process was forked from one that had started the backend, and so cannot use it."""
+    return getattr(device_module, "_is_in_bad_fork", bool)()
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
 # A module's own parameters, buffers and children. The public iterators are several times slower.
 module_tables = attrgetter("_parameters", "_buffers", "_modules")
+# The same from `vars(module)`, which is faster still.
+tables_in_vars = itemgetter("_parameters", "_buffers", "_modules")
+unsaved_buffers = attrgetter("_non_persistent_buffers_set")
 
 
-def unsaved_buffers(module: torch.nn.Module) -> set[str]:
-    return module._non_persistent_buffers_set
+def shapes_its_state_dict(module: torch.nn.Module) -> bool:
+    """Whether code other than nn.Module's has a say in what the module saves."""
+    for name in ("state_dict", "_save_to_state_dict"):
+        if name in vars(module) or getattr(type(module), name) is not getattr(torch.nn.Module, name):
+            return True
+    return bool(module._state_dict_hooks or module._state_dict_pre_hooks)
+
+
+def hooks_after_loading(module: torch.nn.Module) -> list[Any]:
+    return list(module._load_state_dict_post_hooks.values())
+
+
+def local_tensor(sharded: Any) -> torch.Tensor:
+    """A DTensor's shard itself. `to_local` may give a new view, with autograd history."""
+    return sharded._local_tensor
+
+
+def split_factor(placement: Any) -> int:
+    """Into how many pieces a dimension had been cut before this placement cut it. 1 for a plain Shard."""
+    return int(getattr(placement, "split_factor", 1))
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def is_wrapper_tensor(tensor: torch.Tensor) -> bool:

@@ -37,10 +37,8 @@ class Worker:
         return devsafe.device_id(next(self.model.parameters()).device)
 
     def update_weights(self, version: int) -> None:
-        # On another node, an earlier version may arrive first.
-        while self.subscriber.version < version:
-            if self.subscriber.pull(timeout=60) is None:
-                raise TimeoutError(f"Version {version} of the weights did not arrive.")
+        if self.subscriber.pull(timeout=60, at_least=version) is None:
+            raise TimeoutError(f"Version {version} of the weights did not arrive.")
 
     def compute_log_prob(self, batch: TensorDict) -> TensorDict:
         batch = devsafe.move(batch, self.device)

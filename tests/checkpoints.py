@@ -1,9 +1,14 @@
 """Writes the checkpoints that the tests of `load` read."""
 
 import json
+import warnings
+from functools import partial
 
+import pytest
 import torch
 from safetensors.torch import save_file
+
+import devsafe
 
 INDEX = "model.safetensors.index.json"
 
@@ -42,14 +47,27 @@ def _pickled(folder, tensors, **options):
     return folder / "weights.pt"
 
 
+def write_distributed(folder, state, **options):
+    import torch.distributed.checkpoint as dcp
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that there is no process group
+        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, **options), no_dist=True)
+    return folder
+
+
 LAYOUTS = {
+    "distributed": write_distributed,
     "safetensors": _safetensors,
     "index": lambda folder, tensors: write_shards(folder, tensors)[0],
     "folder": lambda folder, tensors: write_shards(folder, tensors)[0].parent,
     "pickled shards": lambda folder, tensors: write_shards(folder, tensors, pickled=True)[0].parent,
     "torch.save": _pickled,
-    "old torch.save": lambda folder, tensors: _pickled(folder, tensors, _use_new_zipfile_serialization=False),
 }
+# From 2.16 torch refuses this format under weights_only=True, so `load` gives the call that reads it.
+OLD = ["old torch.save"] if torch.__version__ < "2.16.0.dev0" else []
+if OLD:
+    LAYOUTS["old torch.save"] = partial(_pickled, _use_new_zipfile_serialization=False)
 
 
 def assert_same(loaded, expected, device="cpu"):
@@ -69,3 +87,9 @@ def trained(device="cpu"):
     model(torch.randn(8, 4, device=device)).square().sum().backward()
     optimizer.step()
     return model, optimizer
+
+
+def refusal(path, **options):
+    with pytest.raises(devsafe.CheckpointError) as caught:
+        devsafe.load(path, "cpu", **options)
+    return str(caught.value)

@@ -1,6 +1,7 @@
 """What the tests of `share` run in other processes. Nothing here sets anything up."""
 
 import contextlib
+import io
 import multiprocessing
 import os
 import sys
@@ -19,6 +20,20 @@ def context():
     server = multiprocessing.get_context("forkserver")
     server.set_forkserver_preload(["torch", "devsafe._sharing._share"])
     return server
+
+
+class SavesItself:
+    """As verl's DataProto does."""
+
+    def __init__(self, batch):
+        self.batch = batch
+
+    def __getstate__(self):
+        torch.save(self.batch, file := io.BytesIO())
+        return file.getvalue()
+
+    def __setstate__(self, state):
+        self.batch = torch.load(io.BytesIO(state), weights_only=False)
 
 
 def describe(batch):
@@ -111,8 +126,9 @@ def by_every_route(new_parcel, pool):
     with running(reply_to, new_parcel()) as (_, pipe):
         found["argument"] = pipe.recv()
     ours, theirs = context().Pipe()
+    reading = pool.apply_async(read_from, (theirs,))  # First, since a pipe holds only 8 KiB outside Linux.
     ours.send(new_parcel())
-    found["pipe"] = pool.apply(read_from, (theirs,))
+    found["pipe"] = reading.get()
     return found
 
 
@@ -129,7 +145,7 @@ def eventually(condition, seconds=10):
 
 def own_files():
     """The parcel files of this process."""
-    from devsafe._sharing import _tickets
+    from devsafe._ipc import _tickets
 
     return _tickets._own_region().parts()
 

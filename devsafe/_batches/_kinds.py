@@ -1,257 +1,131 @@
-"""How to take each kind of object apart, and how to make a copy of it with other contents.
+"""Decides for each class whether its instances are searched, can be copied, and have a `to` to call."""
 
-Copies are assembled from an object's storage (items, `__dict__`, slots) and never by its constructor, so no
-`__init__`, `__post_init__` or validator runs twice and no library has to be imported.
-"""
-
-import contextlib
 import enum
 import functools
-import gc
+import inspect
 import io
-import itertools
 import logging
 import sys
 import threading
-import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
-from typing import Any
+from types import CodeType, FrameType, MappingProxyType, ModuleType, SimpleNamespace
+from typing import Any, Literal
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from devsafe._batches import _tensordicts
 
-SCALARS = frozenset({int, float, bool, complex, str, bytes, type(None), torch.device, torch.dtype})
+DevicePassing = Literal["by position", "by keyword"]
 
+SCALARS = frozenset({int, float, bool, complex, str, bytes, object, type(None), torch.device, torch.dtype})
+MAPPINGS = (OrderedDict, defaultdict, dict)
+_CONTAINERS = (*MAPPINGS, tuple, frozenset, MappingProxyType, list, deque, set, SimpleNamespace)
 # These belong to the program and not to a batch. Through them, every tensor in the process is reachable.
-_PROGRAM = (
-    type,
-    types.ModuleType,
-    types.CodeType,
-    types.FrameType,
-    logging.Logger,
-    io.IOBase,
-    threading.Thread,
-)
+_PROGRAM = (type, ModuleType, CodeType, FrameType, logging.Logger, io.IOBase, threading.Thread)
 _C_FLAGS = 1 << 7 | 1 << 8  # Py_TPFLAGS_DISALLOW_INSTANTIATION and Py_TPFLAGS_IMMUTABLETYPE
-_MAPPINGS = (OrderedDict, defaultdict, dict, types.MappingProxyType)
-_CONTAINERS = (OrderedDict, defaultdict, dict, list, tuple, deque, set, frozenset, types.SimpleNamespace)
+# A `to` whose parameter has one of these words in its name converts units or formats, as pint's does.
+_NOT_DEVICES = ("unit", "other", "fmt", "format", "currency", "scale", "zone", "encoding", "type", "cls")
+
+# Each completes "... is a Foo, which".
+_UNCOPYABLE = "cannot be copied. Move it yourself"
+_MODULE = "is moved in place, by its own .to(). Call that"
+_OPTIMIZER = "is tied to a model. Call model.to(device), optimizer.load_state_dict(optimizer.state_dict())"
 
 
-class Index(int):
-    """The key of an item in a sequence, as opposed to an integer key of a mapping."""
-
-
-class Hidden(str):
-    """The key of an entry that paths leave out, such as the `data` of a UserDict."""
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Kind:
     """What all instances of one class have in common."""
 
-    base: Any  # the built-in class that stores the items; None if instances cannot be copied
-    slots: tuple[Any, ...] = ()
-    wraps_items: bool = False  # a mapping or sequence that keeps its items in an attribute
+    base: Any  # the built-in class that stores the items; None if no copy can be assembled
+    refusal: str = ""  # if no tensor in it may be replaced: why, and what to do
+    own_to: DevicePassing | None = None  # how its `to` takes a device; None if it has none to call
+    slots: tuple[Any, ...] = ()  # the descriptors of its __slots__
     tensordict: bool = False
-    has_to: bool = False
-    refusal: str = "cannot be copied"
+    plain_data: bool = False  # it has no base, but deepcopy is safe, as for a bytearray or a DataFrame
 
 
-@dataclass(slots=True)
-class Parts:
-    """An object's contents: its items, then any mapping keys that could hold tensors, then its attributes."""
-
-    values: list[Any]
-    items: int
-    keys: list[Any] | None = None
-    names: Sequence[str] = ()
-
-    def key(self, position: int) -> Any:
-        if position < self.items:
-            return Index(position) if self.keys is None else self.keys[position]
-        name = position - len(self.values) + len(self.names)
-        return self.names[name] if name >= 0 else "<key>"
-
-
-@functools.lru_cache(maxsize=1024)
-def kind_of(cls: type) -> Kind | None:
-    """None for a class whose instances are never looked into."""
-    if cls in SCALARS or issubclass(cls, _PROGRAM) or (issubclass(cls, Number) and not cls.__dictoffset__):
-        return None
-    tensordict = _tensordicts.is_tensordict(cls)
-    if issubclass(cls, torch.nn.Module):
-        return Kind(None, refusal="is moved in place, by its own .to()")
-    base = _base_of(cls)
-    # A copy of an object with a finalizer would release the original's resource.
-    if hasattr(cls, "__del__") or issubclass(cls, enum.Enum):
-        return Kind(None)
-    has_to = callable(getattr(cls, "to", None)) and not tensordict and not issubclass(cls, PackedSequence)
-    if base is None:
-        return Kind(None, has_to=has_to)
-    slots = tuple(
-        member
-        for parent in cls.__mro__
-        if "__slots__" in vars(parent)
-        for member in vars(parent).values()
-        if isinstance(member, types.MemberDescriptorType)
-    )
-    wraps_items = base is object and issubclass(cls, Mapping | Sequence)
-    return Kind(base, slots, wraps_items, tensordict, has_to)
-
-
-def _ndarray() -> Any:
+def ndarray() -> Any:
+    """NumPy's array class, for isinstance. If the program has not imported NumPy, nothing matches."""
     return getattr(sys.modules.get("numpy"), "ndarray", ())
 
 
-def _base_of(cls: type) -> Any:
-    if cls is types.MappingProxyType or cls is _ndarray():
-        return cls
-    base = next((container for container in _CONTAINERS if issubclass(cls, container)), object)
-    # Any other class that is written in C has state that Python cannot see.
-    native = any(_is_written_in_c(parent) for parent in cls.__mro__ if parent not in base.__mro__)
-    return None if native and not hasattr(cls, "n_sequence_fields") else base
-
-
-def _is_written_in_c(cls: type) -> bool:
-    return bool(cls.__flags__ & _C_FLAGS) or isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
-
-
-def take_apart(obj: Any, kind: Kind) -> Parts:
-    if kind.base is None:
-        return _references(obj)
-    parts = _items(obj, kind.base)
-    if type(obj) is not kind.base or kind.base in (object, OrderedDict, types.SimpleNamespace):
-        attributes = _attributes(obj, kind)
-        parts.values += attributes.values()
-        parts.names = [
-            Hidden(name) if _is_storage(name, value, kind) else name for name, value in attributes.items()
-        ]
-    return parts
-
-
-def _items(obj: Any, base: Any) -> Parts:
-    if base in _MAPPINGS:
-        keys, values = list(base.keys(obj)), list(base.values(obj))
-        return Parts(values if SCALARS.issuperset(map(type, keys)) else values + keys, len(keys), keys)
-    if base is _ndarray() and obj.dtype.hasobject:
-        names = list(obj.dtype.names or ())
-        values = [obj[name] for name in names] or list(obj.flat)
-        return Parts(values, len(values), names or None)
-    values = list(base.__iter__(obj)) if base in (list, tuple, deque, set, frozenset) else []
-    fields = getattr(type(obj), "__match_args__", ()) if base is tuple else ()
-    return Parts(values, len(values), list(fields) if len(fields) == len(values) > 0 else None)
-
-
-def _attributes(obj: Any, kind: Kind) -> dict[str, Any]:
-    if kind.tensordict:
-        return _tensordicts.state(obj)
-    attributes = dict(_instance_dict(obj))
-    for slot in kind.slots:
-        with contextlib.suppress(AttributeError):
-            attributes[slot.__name__] = slot.__get__(obj)
-    return attributes
-
-
-def _instance_dict(obj: Any) -> dict[str, Any]:
-    try:
-        return object.__getattribute__(obj, "__dict__")
-    except AttributeError:
-        return {}
-
-
-def _is_storage(name: str, value: Any, kind: Kind) -> bool:
-    if kind.tensordict:
-        return name in _tensordicts.STORAGE
-    if kind.wraps_items:
-        return isinstance(value, dict | list | tuple) and (name in ("data", "maps") or name.startswith("_"))
-    return name == "__pydantic_extra__"
-
-
-def _references(obj: Any) -> Parts:
-    """What an object that cannot be copied refers to, so that a tensor in it is at least reported."""
-    named = dict(_instance_dict(obj))
-    if isinstance(obj, torch.nn.Module):
-        for registry in ("_parameters", "_buffers", "_modules"):
-            named.update(named.pop(registry, {}))
-        others = []
-    elif isinstance(obj, types.FunctionType):
-        others = [obj.__closure__, obj.__defaults__, obj.__kwdefaults__]
-    elif isinstance(obj, _ndarray()):
-        others = [obj.tolist()] if obj.dtype.hasobject else []
-    else:
-        others = gc.get_referents(obj)
-    names = [*named, *[Hidden()] * len(others)]
-    return Parts([*named.values(), *others], 0, None, names)
-
-
-def shell(obj: Any, kind: Kind) -> Any:
-    """An empty copy that can be referred to before it is filled. None if the class is immutable."""
-    if kind.base in (tuple, frozenset, types.MappingProxyType):
+@functools.lru_cache(maxsize=1024)
+def kind_of(cls: Any) -> Kind | None:
+    """None for a class whose instances are never looked into."""
+    if cls in SCALARS or issubclass(cls, _PROGRAM):
         return None
-    if kind.base is _ndarray():
-        return obj.copy()
-    copy = kind.base.__new__(type(obj))
-    if kind.base is deque:
-        deque.__init__(copy, (), obj.maxlen)
-    elif kind.base is defaultdict:
-        defaultdict.__init__(copy, obj.default_factory)
-    return copy
+    if issubclass(cls, Number) and not cls.__dictoffset__:  # It has no attributes that could hold a tensor.
+        return None
+    if cls is ndarray():
+        return Kind(cls)
+    refusal = _why_moved_in_place(cls)
+    # A copy of an object with a finalizer would release the original's resource.
+    if hasattr(cls, "__del__") or issubclass(cls, enum.Enum):
+        return Kind(None, refusal or _UNCOPYABLE)
+    tensordict = not refusal and _tensordicts.is_tensordict(cls)
+    own_to = None
+    if not (refusal or tensordict or issubclass(cls, PackedSequence)):
+        own_to = _how_to_takes_a_device(cls)
+    if _is_bulk_data(cls):
+        copies_itself = hasattr(cls, "__deepcopy__") or cls.__reduce__ is not object.__reduce__
+        maps_a_file = cls.__name__ == "memmap"
+        return Kind(None, _UNCOPYABLE, own_to, plain_data=copies_itself and not maps_a_file)
+    base = next((container for container in _CONTAINERS if issubclass(cls, container)), object)
+    subclasses = [parent for parent in cls.__mro__ if parent not in base.__mro__]
+    # A class that is written in C has state that Python cannot see, unless it is a named tuple.
+    if any(map(_is_written_in_c, subclasses)) and not hasattr(cls, "n_sequence_fields"):
+        return Kind(None, refusal or _UNCOPYABLE, own_to)
+    slots: list[Any] = []
+    for parent in subclasses:
+        if "__slots__" in vars(parent):
+            slots += filter(inspect.ismemberdescriptor, vars(parent).values())
+    return Kind(base, refusal, own_to, tuple(slots), tensordict)
 
 
-def assemble(copy: Any, obj: Any, kind: Kind, parts: Parts, values: list[Any]) -> Any:
-    """Fill the shell `copy` with `values`, which stand for `parts.values`."""
-    first_attribute = len(values) - len(parts.names)
-    items = values[: parts.items]
-    if kind.base in _MAPPINGS:
-        pairs = zip(values[parts.items : first_attribute] or parts.keys or (), items, strict=True)
-        copy = _fill_mapping(copy, kind.base, pairs)
-    else:
-        copy = _fill_sequence(copy, type(obj), kind.base, items)
-    if parts.names:
-        attributes = dict(zip(map(str, parts.names), values[first_attribute:], strict=True))
-        _set_attributes(copy, obj, kind, attributes)
-    return copy
+def _why_moved_in_place(cls: Any) -> str:
+    if issubclass(cls, torch.nn.Module):
+        return _MODULE
+    # Wrappers such as Lookahead do not derive from Optimizer, so the methods decide.
+    if issubclass(cls, torch.optim.lr_scheduler.LRScheduler) or {"step", "zero_grad"} <= set(dir(cls)):
+        return _OPTIMIZER
+    return ""
 
 
-def _fill_mapping(copy: Any, base: Any, pairs: Any) -> Any:
-    if base is types.MappingProxyType:
-        return base(dict(pairs))
-    if base is OrderedDict:
-        for key, value in pairs:
-            OrderedDict.__setitem__(copy, key, value)
-    else:
-        dict.update(copy, pairs)
-    return copy
+def _is_bulk_data(cls: Any) -> bool:
+    packages = {str(parent.__module__).partition(".")[0] for parent in cls.__mro__}
+    return bool(packages & {"array", "numpy", "pandas"}) or issubclass(cls, bytearray | torch.Generator)
 
 
-def _fill_sequence(copy: Any, cls: type, base: Any, items: list[Any]) -> Any:
-    if base in (tuple, frozenset):
-        # Named tuples that are written in C, such as the result of torch.max, refuse tuple.__new__.
-        return cls(items) if hasattr(cls, "n_sequence_fields") else base.__new__(cls, items)
-    if base in (list, deque):
-        base.extend(copy, items)
-    elif base is set:
-        set.update(copy, items)
-    elif base is _ndarray():
-        places = copy.dtype.names or itertools.product(*map(range, copy.shape))
-        for place, item in zip(places, items, strict=False):
-            copy[place] = item
-    return copy
+def _is_written_in_c(cls: Any) -> bool:
+    return bool(cls.__flags__ & _C_FLAGS) or inspect.isbuiltin(vars(cls).get("__new__"))
 
 
-def _set_attributes(copy: Any, obj: Any, kind: Kind, attributes: dict[str, Any]) -> None:
-    for slot in kind.slots:
-        if slot.__name__ in attributes:
-            value = attributes.pop(slot.__name__)
-            # pydantic adds to this set on every assignment.
-            slot.__set__(copy, set(value) if slot.__name__ == "__pydantic_fields_set__" else value)
-    if _instance_dict(obj) is obj:
-        # An "attribute dict", whose attributes are its items.
-        object.__setattr__(copy, "__dict__", copy)
-    else:
-        _instance_dict(copy).update(attributes)
+def _how_to_takes_a_device(cls: Any) -> DevicePassing | None:
+    """The signature decides, because an error from a trial call could be the user's own."""
+    try:
+        signature = inspect.signature(cls.to)
+    except (AttributeError, TypeError):
+        return None
+    except ValueError:  # It is written in C, and has no signature.
+        return "by position"
+    positional = _last_parameter_given(signature, "self", "cpu")
+    keyword = _last_parameter_given(signature, "self", device="cpu")
+    if keyword == "device" and positional != "device":
+        return "by keyword"
+    if positional is not None:
+        if "dev" in positional or not any(word in positional for word in _NOT_DEVICES):
+            return "by position"
+    elif list(signature.parameters) == ["self", keyword]:  # to(self, **kwargs)
+        return "by keyword"
+    return None
+
+
+def _last_parameter_given(signature: inspect.Signature, *args: str, **kwargs: str) -> str | None:
+    """The name of the last parameter that such a call fills. None if the call does not fit."""
+    try:
+        return list(signature.bind(*args, **kwargs).arguments)[-1]
+    except TypeError:
+        return None

@@ -1,15 +1,18 @@
-"""Moves a whole batch to a device, and waits for the devices that a batch is on."""
+"""Moves a whole batch to a device."""
 
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 
-from devsafe import _streams
-from devsafe._batches._bus import Crossing
+from devsafe._backend import DeviceLike, existing, wait_for_copies_into
+from devsafe._batches._kinds import ndarray
 from devsafe._batches._patterns import Selection, parse
-from devsafe._batches._rebuild import Rebuild
+from devsafe._batches._rebuild import Moved, mark_leaving, rebuild
+from devsafe._batches._tensorize import make_tensors
 from devsafe._batches._walk import Walk
-from devsafe._devices import DeviceLike, existing
+from devsafe._tensors._crossing import Crossing
 
 Batch = TypeVar("Batch")
 
@@ -17,16 +20,15 @@ Batch = TypeVar("Batch")
 class Transfer(Generic[Batch]):
     """A move that is under way. It keeps both ends alive, and only `wait` gives the batch."""
 
-    def __init__(self, crossing: Crossing, rebuild: Rebuild) -> None:
-        self._pending: tuple[Crossing, Rebuild] | None = crossing, rebuild
+    def __init__(self, finish: Callable[[], Batch]) -> None:
+        self._finish: Callable[[], Batch] | None = finish  # holds both ends; None once it has given the batch
         self._batch: Any = None
 
     def wait(self) -> Batch:
         """Wait for the copies and return the moved batch. From then on the source may be overwritten."""
-        if self._pending is not None:
-            crossing, rebuild = self._pending
-            self._batch = rebuild.run(crossing.finish())
-            self._pending = None
+        if self._finish is not None:
+            self._batch = self._finish()
+            self._finish = None
         return self._batch
 
     def __reduce__(self) -> NoReturn:
@@ -47,7 +49,8 @@ def move(
     `skip` and `tensorize` take key names or dotted glob paths: `skip` leaves those entries as they are, and
     `tensorize` turns the number lists and NumPy arrays under them into tensors.
     """
-    return _start(batch, device, dtype, skip, tensorize, overlap=False).wait()
+    walk = Walk(batch, parse(skip, "skip"), parse(tensorize, "tensorize"))
+    return _start(walk, existing(device), dtype, overlap=False).wait()
 
 
 def move_async(
@@ -59,56 +62,54 @@ def move_async(
     tensorize: Selection = (),
 ) -> Transfer[Batch]:
     """Start `move` on a side stream. Do not write to the batch's tensors until `wait()` has returned."""
-    return _start(batch, device, dtype, skip, tensorize, overlap=True)
+    walk = Walk(batch, parse(skip, "skip"), parse(tensorize, "tensorize"))
+    return _start(walk, existing(device), dtype, overlap=True)
 
 
-def _start(
-    batch: Batch,
-    device: DeviceLike,
-    dtype: torch.dtype | None,
-    skip: Selection,
-    tensorize: Selection,
-    overlap: bool,
-) -> Transfer[Batch]:
-    device = existing(device)
+def _start(walk: Walk, device: torch.device, dtype: torch.dtype | None, overlap: bool) -> Transfer[Any]:
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype casts floats only, so it must be one such as torch.bfloat16, not {dtype!r}.")
-    walk = Walk(batch, parse(skip, "skip"), parse(tensorize, "tensorize"), dtype)
-    moving = {
-        identity: tensor
-        for identity, tensor in walk.tensors.items()
-        if tensor.device != device
-        or (dtype is not None and tensor.dtype != dtype and tensor.is_floating_point())
-    }
-    made = {id(tensor) for _, tensor in walk.made.values()}
-    rebuild = Rebuild(walk, moving.keys() | made if made else moving, device)
-    return Transfer(Crossing(moving.values(), device, dtype, name=walk.path_of, overlap=overlap), rebuild)
+    arrive = _send(walk, device, dtype, overlap)
+
+    def finish() -> Any:
+        batch, swaps = rebuild(walk, arrive(), device)
+        if swaps:
+            # An own `to` has run, and may have made tensors anywhere.
+            again = Walk(batch, walk.root.skip, swaps=swaps)
+            moved = _send(again, device, dtype, overlap=False)()
+            batch, _ = rebuild(again, moved, device)
+        return batch
+
+    return Transfer(finish)
 
 
-def synchronize(*things: Any) -> None:
-    """Wait for all work on each device that these tensors, batches, modules or devices are on.
-
-    With no argument, wait for every card on which this process holds memory.
-    """
-    devices = set() if things else _cards_in_use()
-    for thing in things:
-        if isinstance(thing, torch.device | str | int):
-            devices.add(existing(thing))
-        elif isinstance(thing, list | tuple | set) and all(isinstance(item, torch.device) for item in thing):
-            devices.update(map(existing, thing))
-        else:
-            devices.update(tensor.device for tensor in Walk(thing).tensors.values())
-    for device in filter(_streams.is_card, devices):
-        _streams.wait_for_device(device)
+def _send(walk: Walk, device: torch.device, dtype: torch.dtype | None, overlap: bool) -> Callable[[], Moved]:
+    """Start the copies. Gives a function that waits for them and returns the new tensors."""
+    wait_for_copies_into(chain(walk.tensors.values(), _behind_arrays(walk)))
+    made = make_tensors(walk, device, dtype)
+    moving = _not_in_place(walk.tensors.values(), device, dtype)
+    if not moving and not made:
+        return dict  # There is nothing to wait for, and there are no new tensors.
+    mark_leaving(walk, made.union(map(id, moving)))
+    return Crossing(moving, device, dtype, name=walk.path_of, overlap=overlap).finish
 
 
-def _cards_in_use() -> set[torch.device]:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None:
-        return set()
-    module = torch.get_device_module(accelerator.type)
-    # Waiting for any other card would make a context on it.
-    reserved = getattr(module, "memory_reserved", lambda index: True)
-    return {
-        torch.device(accelerator.type, index) for index in range(module.device_count()) if reserved(index)
-    }
+def _not_in_place(
+    tensors: Iterable[torch.Tensor], device: torch.device, dtype: torch.dtype | None
+) -> list[torch.Tensor]:
+    if dtype is not None:
+        return [x for x in tensors if x.device != device or (x.dtype != dtype and x.is_floating_point())]
+    # Asking is_cpu is quicker than comparing devices.
+    if device.type == "cpu":
+        return [x for x in tensors if not x.is_cpu]
+    return [x for x in tensors if x.is_cpu or x.device != device]
+
+
+def _behind_arrays(walk: Walk) -> Iterator[torch.Tensor]:
+    """The tensors whose memory the batch's NumPy arrays show, as those from `.numpy()` do."""
+    numbers = (node.parts.values[position] for node, position in walk.numbers)
+    for found in chain(numbers, (node.obj for node in walk.nodes)):
+        while isinstance(found, ndarray()):
+            found = found.base
+        if isinstance(found, torch.Tensor):
+            yield found

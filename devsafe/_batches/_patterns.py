@@ -5,10 +5,16 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from devsafe._batches._kinds import Hidden, Index
-
 Selection = str | Iterable[str]
 _POSITION = re.compile(r"\[(\d+|\*)\]")
+
+
+class Index(int):
+    """The key of an item in a sequence, as opposed to an integer key of a mapping."""
+
+
+class Hidden(str):
+    """The key of an entry that paths leave out, such as the `data` of a UserDict."""
 
 
 class Patterns(NamedTuple):
@@ -16,46 +22,48 @@ class Patterns(NamedTuple):
 
     names: tuple[str, ...] = ()  # match a key at any depth
     paths: frozenset[tuple[str, ...]] = frozenset()  # what is left of each dotted path
-    matched: bool = False
+    matched: bool = False  # this place, or one that leads to it, is selected
 
     def enter(self, key: Any) -> "Patterns":
         """The patterns as seen from the entry `key`."""
         if self.matched or not self.names or isinstance(key, Hidden):
             return self
+        paths = self.paths
         if isinstance(key, Index):
             # A path may leave out list positions: "images.mask" means "images.*.mask".
-            paths = self.paths | _advance(self.paths, str(key)) if self.paths else self.paths
+            paths |= _advance(paths, str(key))
         elif any(key == name or fnmatchcase(str(key), name) for name in self.names):
-            return _MATCHED
+            return Patterns(matched=True)
         else:
-            paths = self.paths
             for segment in str(key).split("."):
                 paths = _advance(paths, segment)
-        return _MATCHED if () in paths else Patterns(self.names, paths)
+        if () in paths:
+            return Patterns(matched=True)
+        return Patterns(self.names, paths)
 
 
-_MATCHED = Patterns(matched=True)
 NOTHING = Patterns()
 
 
 def parse(selection: Selection, argument: str) -> Patterns:
-    names = (
-        tuple(selection)
-        if isinstance(selection, Iterable) and not isinstance(selection, str)
-        else (selection,)
-    )
+    if isinstance(selection, tuple) and not selection:  # The default should cost a small batch nothing.
+        return NOTHING
+    if isinstance(selection, str) or not isinstance(selection, Iterable):
+        selection = [selection]
+    names = tuple(selection)
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f'{argument} takes key names or dotted paths, such as ["meta.*"], not {selection!r}.')
-    paths = (tuple(_dotted(name).split(".")) for name in names)
-    return Patterns(names, frozenset(path for path in paths if len(path) > 1 or path[0].isdigit()))
-
-
-def _dotted(name: str) -> str:
-    """Errors print "tokens[3]", so that form is a path too."""
-    return _POSITION.sub(r".\1", name).removeprefix(".")
+    paths = set()
+    for name in names:
+        # Errors print "tokens[3]", so that is read as "tokens.3".
+        dotted = _POSITION.sub(r".\1", name).removeprefix(".")
+        if "." in dotted or dotted.isdigit():
+            paths.add(tuple(dotted.split(".")))
+    return Patterns(names, frozenset(paths))
 
 
 def _advance(paths: frozenset[tuple[str, ...]], segment: str) -> frozenset[tuple[str, ...]]:
+    """What is left of each path that allows `segment` as its next step. An empty path has matched."""
     rest = set()
     for path in paths:
         if not path:

@@ -9,9 +9,7 @@ import sys
 import torch
 
 from devsafe._errors import DeviceResolutionError
-from devsafe._placement import _masks
-
-_COUNT = "import torch; print('\\n', torch.accelerator.device_count())"
+from devsafe._placement import _masks, _ray
 
 
 def backend() -> str:
@@ -19,11 +17,20 @@ def backend() -> str:
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None:
         return "cpu"
-    return "rocm" if accelerator.type == "cuda" and torch.version.hip else accelerator.type
+    if accelerator.type == "cuda" and torch.version.hip:
+        return "rocm"
+    return accelerator.type
 
 
-def physical_count(backend: str) -> int:
-    """How many devices the driver has before any mask."""
+def device_type(backend: str) -> str:
+    """torch calls ROCm devices "cuda"."""
+    return backend.replace("rocm", "cuda")
+
+
+def physical_count(backend: str, stated: int | None = None) -> int:
+    """How many devices the driver has before any mask, unless the caller has stated that."""
+    if stated is not None:
+        return stated
     if _masks.masks(backend, os.environ) or _started_count(backend) is not None:
         return _count_in_child(backend, ())
     return _count(backend)
@@ -34,20 +41,23 @@ def visible(backend: str) -> list[str]:
     env = dict(os.environ)
     in_force = tuple(_masks.masks(backend, env).items())
     started = _started_count(backend)
-    if not in_force:
-        return _masks.visible(backend, env, _count(backend) if started is None else started)
     if started is None and _masks.hidden_on_purpose(backend, env):
         return []
     named = _masks.visible(backend, env, _masks.UNLIMITED)
     if started is None and named and named[0].startswith("MIG-"):
-        # torch starts the driver to count MIG instances.
-        return named[: 1 if len(named) == 1 else _count_in_child(backend, in_force)]
-    count = _count(backend) if started is None else started
-    if count > len(named) or (backend == "xpu" and count < len(named)):
+        if len(named) == 1:
+            return named
+        # torch would start the driver to count MIG instances.
+        return named[: _count_in_child(backend, in_force)]
+    count = started
+    if count is None:
+        count = _count(backend)
+    # What a mask leaves can depend on which of its entries exist.
+    if count > len(named) or (backend == "xpu" and in_force and count < len(named)):
         named = _masks.visible(backend, env, physical_count(backend))
     if count == len(named):
         return named
-    if backend == "xpu":
+    if not in_force or backend == "xpu":
         # Tiles, integrated GPUs and the selector's grammar make Intel's count differ from its mask.
         return _masks.visible(backend, {}, count)
     if started is not None and (count > len(named) or count != _count_in_child(backend, in_force)):
@@ -56,57 +66,60 @@ def visible(backend: str) -> list[str]:
             f"and this process still sees {count} device(s). Set the mask before Python starts, or before "
             "the first import or call that touches the accelerator (is_available() does)."
         )
-    # The list ends at the first entry that does not exist.
-    return named[:count]
+    return named[:count]  # The list ends at the first entry that does not exist.
 
 
 def _count(backend: str) -> int:
     try:
         return torch.accelerator.device_count()
     except (RuntimeError, ValueError) as error:
-        raise DeviceResolutionError(
-            f"torch cannot count its devices under {_masks.describe(backend, os.environ)}: {error}"
-        ) from None
+        mask = _masks.describe(backend, os.environ)
+        raise DeviceResolutionError(f"torch cannot count its devices under {mask}: {error}") from None
 
 
 def _started_count(backend: str) -> int | None:
     """The count that the driver fixed when it started. None if it has not started."""
-    module = torch.get_device_module("cuda" if backend == "rocm" else backend)
-    if getattr(module, "is_initialized", bool)():
+    if current_index(backend) is not None:
         return _count(backend)
     if backend != "cuda" or sys.platform != "linux":
         return None
-    # is_available() or another library can start the driver without torch recording it.
-    try:
+    try:  # is_available() or another library can start the driver without torch recording it.
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
     except OSError:
         return None
     count = ctypes.c_int()
     # This call fails before cuInit, and starts nothing.
-    return count.value if driver.cuDeviceGetCount(ctypes.byref(count)) == 0 else None
+    if driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
+        return None
+    return count.value
 
 
 @functools.cache
 def _count_in_child(backend: str, masks: tuple[tuple[str, str], ...]) -> int:
     """Ask a fresh process, since a driver reads its mask only once. Slow, so only for doubtful masks."""
     env = {name: value for name, value in os.environ.items() if name not in _masks.VARIABLES.get(backend, ())}
-    command = [sys.executable, "-P", "-c", _COUNT]
+    command = [sys.executable, "-P", "-c", "import torch; print('\\n', torch.accelerator.device_count())"]
     try:
         child = subprocess.run(command, env=env | dict(masks), capture_output=True, timeout=120, check=True)
         return int(child.stdout.split()[-1])
     except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
+        mask = _masks.describe(backend, os.environ)
         raise DeviceResolutionError(
-            f"Could not count this machine's devices to check {_masks.describe(backend, os.environ)}: {error}"
+            f"Could not count this machine's devices to check {mask}: {error}"
         ) from error
 
 
 def ray_ids(backend: str) -> list[str] | None:
-    """The devices that Ray gave this worker. None outside a worker: a driver is assigned nothing."""
-    ray = sys.modules.get("ray")
-    if ray is None or not getattr(ray, "is_initialized", bool)():
+    """The devices that Ray gave this worker. None outside a worker, and in an actor that has named its own."""
+    ids = _ray.assigned_ids(backend)
+    if ids == [] and _ray.actor_has_set_its_mask(backend):
         return None
-    context = ray.get_runtime_context()
-    if getattr(context.worker, "mode", None) != ray.WORKER_MODE:
-        return None
-    resource = "GPU" if backend in ("cuda", "rocm", "xpu", "mps") else backend.upper()
-    return context.get_accelerator_ids().get(resource)
+    return ids
+
+
+def current_index(backend: str) -> int | None:
+    """The calling thread's device. None until torch has started the runtime, which asking would do."""
+    module = torch.get_device_module(device_type(backend))
+    if hasattr(module, "is_initialized") and module.is_initialized():
+        return module.current_device()
+    return None

@@ -1,32 +1,34 @@
-"""Which devices a visibility variable leaves, by each vendor's own rules.
-
-A visible list holds the mask's entries in torch's index order, so that a Ray id can be looked up in it.
-"""
+"""Which devices a mask, such as CUDA_VISIBLE_DEVICES, leaves visible by each vendor's own rules."""
 
 import re
 from collections.abc import Callable, Mapping
 from itertools import takewhile
 
 Env = Mapping[str, str]
+UNLIMITED = 1024  # More devices than any machine has: stands in for a count that is not known.
 
-# More devices than any machine has: stands in for a count that is not known.
-UNLIMITED = 1024
+# Any mask that names a device, as opposed to one such as "all".
+_NAMES_A_DEVICE = re.compile(r"\d|GPU-|MIG-")
+# A mask for one device: "3" or a UUID, perhaps ended by "," or ",-1". Intel's: "3", "1.1" or "level_zero:3".
+_ONE_DEVICE = re.compile(r"(\+?\d+|(GPU|MIG)-[\w/-]+)(,|,-1)?")
+_ONE_INTEL_DEVICE = re.compile(r"([a-z_*]+:)?\d+(\.\d)*,?")
+# The number that an entry starts with, as C's strtol reads it, unless it names a tile as "0.1" does.
+_LEADING_NUMBER = re.compile(r"\s*\+?0*([0-9]{1,9})(?![0-9]|\.[0-9])")
+# Intel's "1" for a card, or "0.1" for tile 1 of card 0.
+_CARD_OR_TILE = re.compile(r"[0-9]+(\.[0-9]{1,9})*")
+# A oneAPI selector that only lists numbers, such as "level_zero:0,2".
+_PLAIN_SELECTOR = re.compile(r"(?:level_zero|\*):([0-9]+(?:,[0-9]+)*)")
 
-VARIABLES = {
-    "cuda": ("CUDA_VISIBLE_DEVICES",),
-    "rocm": ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
-    "npu": ("ASCEND_RT_VISIBLE_DEVICES",),
-    "xpu": ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"),
-    "hpu": ("HABANA_VISIBLE_MODULES",),
-    "mlu": ("CN_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES"),
-    "musa": ("MUSA_VISIBLE_DEVICES",),
-}
-
+# How a mask can leave nothing.
 _RULES = {
     "cuda": "a repeated entry hides every device, and the list ends at the first entry that does not exist",
     "rocm": "ROCR_VISIBLE_DEVICES filters first, and the HIP or CUDA variable counts what it leaves from 0",
     "npu": "entries must exist, in ascending order and without repeats",
 }
+
+
+def rule(backend: str) -> str:
+    return _RULES.get(backend, "entries must name devices that exist")
 
 
 def masks(backend: str, env: Env) -> dict[str, str]:
@@ -44,32 +46,49 @@ def hidden_on_purpose(backend: str, env: Env) -> bool:
     return any(value.strip() in ("", "-1", "NoDevFiles") for value in masks(backend, env).values())
 
 
+def lists_several(backend: str, env: Env) -> bool:
+    """Whether the masks were written for more than one device, whatever the driver makes of them."""
+    one_device = _ONE_DEVICE
+    if backend == "xpu":
+        one_device = _ONE_INTEL_DEVICE
+    lists = [mask.strip() for mask in masks(backend, env).values() if _NAMES_A_DEVICE.search(mask)]
+    return bool(lists) and not any(map(one_device.fullmatch, lists))
+
+
+def describe(backend: str, env: Env) -> str:
+    in_force = " and ".join(f"{name}={value!r}" for name, value in masks(backend, env).items())
+    return in_force or "no visibility mask"
+
+
 def visible(backend: str, env: Env, physical_count: int) -> list[str]:
-    devices = _numbered(physical_count)
+    """The masks' entries in torch's index order, so that a Ray id can be looked up among them."""
+    devices = [str(number) for number in range(physical_count)]
     for name, mask in masks(backend, env).items():
-        devices = _PARSERS.get(name, _hip if backend == "rocm" else _cuda)(mask, devices)
+        devices = VARIABLES[backend][name](mask, devices)
     return devices
 
 
 def canonical(entry: str) -> str:
     """One spelling for " 1", "+1" and "01". Ray hands out entries as they were typed."""
-    number = re.fullmatch(r"\s*\+?0*([0-9]{1,9})(?![0-9]|\.[0-9]).*", entry, re.DOTALL)
-    return number[1] if number else entry.strip()
-
-
-def _numbered(count: int) -> list[str]:
-    return [str(number) for number in range(count)]
+    if number := _LEADING_NUMBER.match(entry):
+        return number[1]
+    return entry.strip()
 
 
 def _cuda(mask: str, devices: list[str]) -> list[str]:
-    if mask.startswith(("GPU-", "MIG-")):
-        entries = list(takewhile(lambda entry: entry.startswith(mask[:4]), mask.split(",")))
-        # One card can hold several MIG instances.
-        found = entries if devices and mask.startswith("MIG-") else entries[: len(devices)]
+    prefix = mask[:4]
+    if prefix in ("GPU-", "MIG-"):
+        entries = list(takewhile(lambda entry: entry.startswith(prefix), mask.split(",")))
+        found = entries[: len(devices)]
+        if prefix == "MIG-" and devices:  # One card can hold several MIG instances.
+            found = entries
     else:
-        entries = list(takewhile(str.isdigit, (canonical(part.split(".")[0]) for part in mask.split(","))))
-        found = list(takewhile(_numbered(len(devices)).__contains__, entries))
-    return found if len(set(entries)) == len(entries) else []
+        numbers = [canonical(entry.split(".")[0]) for entry in mask.split(",")]
+        entries = list(takewhile(str.isdigit, numbers))
+        found = list(takewhile(devices.__contains__, entries))
+    if len(set(entries)) < len(entries):
+        return []
+    return found
 
 
 def _rocr(mask: str, devices: list[str]) -> list[str]:
@@ -78,8 +97,7 @@ def _rocr(mask: str, devices: list[str]) -> list[str]:
         if entry in found or not (entry in devices or entry.startswith("GPU-")):
             break
         found.append(entry)
-    # The layer above numbers these afresh.
-    return _numbered(min(len(found), len(devices)))
+    return devices[: len(found)]  # The layer above numbers these afresh.
 
 
 def _hip(mask: str, devices: list[str]) -> list[str]:
@@ -90,43 +108,36 @@ def _hip(mask: str, devices: list[str]) -> list[str]:
 def _ascend(mask: str, devices: list[str]) -> list[str]:
     readable = re.split(r"[^0-9,]", mask)[0]
     entries = list(takewhile(devices.__contains__, map(canonical, readable.split(","))))
-    return entries if entries == sorted(set(entries), key=int) else []
+    if entries != sorted(set(entries), key=int):
+        return []
+    return entries
 
 
 def _level_zero(mask: str, devices: list[str]) -> list[str]:
     entries = {canonical(entry) for entry in mask.split(",")}
-    # "0.1" is tile 1 of card 0.
-    found = [e for e in entries if re.fullmatch(r"[0-9]+(\.[0-9]{1,9})*", e) and e.split(".")[0] in devices]
+    found = [entry for entry in entries if _CARD_OR_TILE.fullmatch(entry) and entry.split(".")[0] in devices]
     return sorted(found, key=lambda entry: [int(part) for part in entry.split(".")])
 
 
 def _oneapi(selector: str, devices: list[str]) -> list[str]:
-    # Only a plain list is modelled. For the rest of the grammar, the runtime's own count decides.
-    plain = re.fullmatch(r"(?:level_zero|\*):([0-9]+(?:,[0-9]+)*)", selector.strip())
-    if not plain:
+    plain = _PLAIN_SELECTOR.fullmatch(selector.strip())
+    if plain is None:  # For the rest of the grammar, the runtime's own count decides.
         return devices
     return [device for index, device in enumerate(devices) if str(index) in plain[1].split(",")]
 
 
 def _gaudi(mask: str, devices: list[str]) -> list[str]:
     # Module ids name slots in the chassis, so they can exceed the number of devices.
-    return _cuda(mask, _numbered(UNLIMITED))[: len(devices)]
+    return _cuda(mask, visible("hpu", {}, UNLIMITED))[: len(devices)]
 
 
-_PARSERS: dict[str, Callable[[str, list[str]], list[str]]] = {
-    "ROCR_VISIBLE_DEVICES": _rocr,
-    "ASCEND_RT_VISIBLE_DEVICES": _ascend,
-    "ZE_AFFINITY_MASK": _level_zero,
-    "ONEAPI_DEVICE_SELECTOR": _oneapi,
-    "HABANA_VISIBLE_MODULES": _gaudi,
+# Each backend's variables in the order that they filter, with the function that reads each.
+VARIABLES: dict[str, dict[str, Callable[[str, list[str]], list[str]]]] = {
+    "cuda": {"CUDA_VISIBLE_DEVICES": _cuda},
+    "rocm": {"ROCR_VISIBLE_DEVICES": _rocr, "HIP_VISIBLE_DEVICES": _hip, "CUDA_VISIBLE_DEVICES": _hip},
+    "npu": {"ASCEND_RT_VISIBLE_DEVICES": _ascend},
+    "xpu": {"ZE_AFFINITY_MASK": _level_zero, "ONEAPI_DEVICE_SELECTOR": _oneapi},
+    "hpu": {"HABANA_VISIBLE_MODULES": _gaudi},
+    "mlu": {"CN_VISIBLE_DEVICES": _cuda, "MLU_VISIBLE_DEVICES": _cuda},
+    "musa": {"MUSA_VISIBLE_DEVICES": _cuda},
 }
-
-
-def rule(backend: str) -> str:
-    """How a mask can leave nothing."""
-    return _RULES.get(backend, "entries must name devices that exist")
-
-
-def describe(backend: str, env: Env) -> str:
-    in_force = " and ".join(f"{name}={value!r}" for name, value in masks(backend, env).items())
-    return in_force or "no visibility mask"

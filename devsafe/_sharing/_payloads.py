@@ -2,31 +2,29 @@
 
 import contextlib
 import os
-import secrets
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from devsafe import _streams, _torch_private
-from devsafe._errors import DeviceResolutionError, DevsafeError, PeerGoneError
-from devsafe._sharing import _cards, _tickets
-from devsafe._sharing._ipc_probe import allocator_settings
-from devsafe._sharing._snapshot import HOST, Snapshot
+from devsafe import _backend
+from devsafe._errors import DevsafeError, PeerGoneError
+from devsafe._ipc import _handles, _tickets
+from devsafe._tensors._pump import Pump
 
+# What a parcel says about its buffers: their "sizes", and the "cards" that their tensors were on.
 Label = dict[str, Any]
+# Fills a parcel's new buffers.
+Write = Callable[[list[Tensor]], None]
+# What a pickle holds of a payload: the transport's name, and that transport's details.
+Wire = tuple[Any, ...]
 
-_TOKEN = secrets.token_hex(8)
 _GONE = (
     "The parcel's memory is gone: its sender has exited, has let go of the parcel, or is on another machine. "
     'Keep the sender and its parcel until every receiver has opened it, or share with transport="copy".'
 )
-
-
-def this_process() -> str:
-    return f"{_TOKEN}-{os.getpid()}"
 
 
 class Payload:
@@ -37,17 +35,23 @@ class Payload:
         """The buffers, for the length of a `with` block."""
         raise NotImplementedError
 
-    def depart(self, label: Label) -> tuple[Any, ...]:
+    def depart(self, label: Label) -> Wire:
         """What `arrive` needs in another process on this machine."""
         return self.inline(label)
 
-    def inline(self, label: Label) -> tuple[Any, ...]:
+    def inline(self, label: Label) -> Wire:
         """What `arrive` needs on any machine, at any time."""
-        data = bytearray(sum(label["sizes"]))
-        with self.opened(label) as buffers:
-            for part, buffer in zip(_split(data, label["sizes"]), buffers, strict=True):
-                part.copy_(buffer)
-        return "copy", data
+        return Bytes.pack(label, lambda buffers: self.copy_to(buffers, label)).inline(label)
+
+    def copy_to(self, buffers: list[Tensor], label: Label) -> None:
+        with self.opened(label) as own:
+            for to, source in zip(buffers, own, strict=True):
+                if to.is_cpu and source.is_cpu:
+                    to.copy_(source)
+                else:
+                    pump = Pump(source.device if to.is_cpu else to.device)
+                    pump.copy(to, source)
+                    pump.finish()
 
     def close(self) -> None:
         pass
@@ -62,7 +66,7 @@ class Lost(Payload):
     def opened(self, label: Label) -> Any:
         raise self._error(self._reason)
 
-    def inline(self, label: Label) -> tuple[Any, ...]:
+    def inline(self, label: Label) -> Wire:
         return "lost", self.transport, self._reason, self._error
 
 
@@ -73,15 +77,17 @@ class Bytes(Payload):
         self._data = data
 
     @classmethod
-    def pack(cls, snapshot: Snapshot) -> "Bytes":
-        data = bytearray(sum(snapshot.sizes))
-        snapshot.write(_split(data, snapshot.sizes))
-        return cls(data)
+    def pack(cls, label: Label, write: Write) -> "Bytes":
+        payload = cls(bytearray(sum(label["sizes"])))
+        with payload.opened(label) as buffers:
+            write(buffers)
+        return payload
 
     def opened(self, label: Label) -> Any:
-        return contextlib.nullcontext(_split(self._data, label["sizes"]))
+        memory = torch.frombuffer(self._data, dtype=torch.uint8)
+        return contextlib.nullcontext(list(memory.split(label["sizes"])))
 
-    def inline(self, label: Label) -> tuple[Any, ...]:
+    def inline(self, label: Label) -> Wire:
         return "copy", self._data
 
 
@@ -89,60 +95,72 @@ class Mapped(Payload):
     transport = "host"
 
     def __init__(self, memory: Tensor, name: str | None = None) -> None:
-        self._memory, self._name, self.is_original = memory, name, name is not None
+        """`name` is the file's, in the sender. A receiver has only the mapping."""
+        self._memory, self._name = memory, name
+        self._tickets: list[str] = []  # those that this process has issued
         if name is not None:
+            self.is_original = True
             self._release = weakref.finalize(self, _tickets.release, name, os.getpid())
+            self._release.atexit = False  # A queue may have yet to pickle the parcel.
 
     @classmethod
-    def pack(cls, snapshot: Snapshot) -> "Mapped":
-        with _new_file(sum(snapshot.sizes)) as (name, memory):
-            snapshot.write(list(memory.split(snapshot.sizes)))
-            return cls(_tickets.attach(name, len(memory)), name)
+    def pack(cls, label: Label, write: Write) -> "Mapped":
+        keep_mapping = _tickets.can_keep_mapping()
+        with _new_file(sum(label["sizes"])) as (name, memory):
+            write(list(memory.split(label["sizes"])))
+            return cls(_tickets.attach(name, len(memory), keep_mapping), name)
 
     def opened(self, label: Label) -> Any:
         return contextlib.nullcontext(list(self._memory.split(label["sizes"])))
 
-    def depart(self, label: Label) -> tuple[Any, ...]:
+    def depart(self, label: Label) -> Wire:
         if self._name is not None:
             with contextlib.suppress(OSError):
-                return "host", self._name, _tickets.ticket(self._name)
+                self._tickets.append(ticket := _tickets.ticket(self._name))
+                return "host", self._name, ticket, _tickets.can_keep_mapping()
         # A receiver that passes the parcel on has the bytes, but the file may have no name any more.
         return self.inline(label)
 
     def close(self) -> None:
         if self._name is not None:
-            _tickets.cancel_tickets(self._name)
+            for ticket in self._tickets:
+                _tickets.release(ticket)
             self._release()
 
 
 class Handles(Payload):
     transport = "ipc"
 
-    def __init__(self, name: str, host_bytes: int, handles: list[Any], *, is_original: bool = False) -> None:
-        self._name, self._handles, self.is_original = name, handles, is_original
-        self._release = weakref.finalize(self, _let_go, _tickets.hold(name), os.getpid())
-        self._host = _tickets.attach(name, host_bytes)
+    def __init__(self, name: str, handles: list[Any]) -> None:
+        """The file `name` holds the host's buffer. A card with no bytes has None for its handle."""
+        self._name, self._handles = name, handles
+        self._tickets: list[str] = []  # those that this process has issued
+        self._release = weakref.finalize(self, _let_go, name, _tickets.hold(name), os.getpid())
 
     @classmethod
-    def pack(cls, snapshot: Snapshot) -> "Handles":
-        with _new_file(snapshot.sizes[0]) as (name, host):
-            buffers = list(map(_private_buffer, snapshot.devices[1:], snapshot.sizes[1:]))
-            snapshot.write([host, *buffers])
-            handles = [_torch_private.export_handle(buffer) if len(buffer) else None for buffer in buffers]
-            payload = cls(name, len(host), handles, is_original=True)
-            _tickets.keep(name, buffers)
+    def pack(cls, label: Label, write: Write) -> "Handles":
+        with _new_file(label["sizes"][0]) as (name, host):
+            buffers, handles = [host], []
+            for card, nbytes in zip(label["cards"][1:], label["sizes"][1:], strict=True):
+                buffer, handle = _no_bytes(), None
+                if nbytes:
+                    buffer, handle = _handles.export(nbytes, card.device)
+                buffers.append(buffer)
+                handles.append(handle)
+            write(buffers)
+            payload = cls(name, handles)
+            payload.is_original = True
+            _tickets.keep(name, buffers[1:])
             return payload
 
     @contextlib.contextmanager
     def opened(self, label: Label) -> Iterator[list[Tensor]]:
-        # A process cannot open its own handles.
-        if (own := _tickets.kept(self._name)) is not None:
-            yield [self._host, *own]
-            return
-        buffers = [self._host]
+        buffers = []
         try:
+            buffers.append(_tickets.attach(self._name, label["sizes"][0]))
             for card, handle in zip(label["cards"][1:], self._handles, strict=True):
-                buffers.append(self._import(card, handle))
+                self._require_sender()
+                buffers.append(_handles.open_buffer(handle, card) if handle else _no_bytes())
             yield buffers
         finally:
             buffers.clear()
@@ -153,60 +171,40 @@ class Handles(Payload):
         if not _tickets.is_alive(self._name):
             raise PeerGoneError(_GONE)
 
-    def _import(self, card: _cards.Card, handle: Any) -> Tensor:
-        if handle is None:
-            return _private_buffer(HOST, 0)
-        device = _cards.find(card)
-        if device is None:
-            raise DeviceResolutionError(
-                f"Cannot open the parcel's device handle. {_cards.why_not_found(card)} Make that card "
-                'visible here, or share with transport="host".'
-            )
-        self._require_sender()
+    def depart(self, label: Label) -> Wire:
         try:
-            return _torch_private.open_handle(handle, device)
-        except RuntimeError as error:
-            raise DevsafeError(
-                f"Cannot open the parcel's handle to {device}, though handles work beside the sender. This "
-                "process may be in another container, or lack the rights that expandable_segments needs "
-                f"(allocator settings: {allocator_settings() or 'none'}). "
-                f'Share with transport="host". torch says: {error}'
-            ) from error
-
-    def depart(self, label: Label) -> tuple[Any, ...]:
-        try:
-            return "ipc", self._name, _tickets.ticket(self._name), self._handles
+            self._tickets.append(ticket := _tickets.ticket(self._name))
         except FileNotFoundError:
             return Lost(self.transport, _GONE).inline(label)
+        return "ipc", self._name, ticket, self._handles
 
     def close(self) -> None:
         if self.is_original:
-            _tickets.cancel_tickets(self._name)
+            for ticket in self._tickets:
+                _tickets.release(ticket)
         self._release()
 
 
-def arrive(wire: tuple[Any, ...], label: Label) -> Payload:
+def arrive(wire: Wire, label: Label) -> Payload:
     transport, *details = wire
-    if transport in ("copy", "lost"):
-        return Bytes(*details) if transport == "copy" else Lost(*details)
-    name, ticket, *handles = details
+    if transport == "copy":
+        return Bytes(*details)
+    if transport == "lost":
+        return Lost(*details)
+    name, ticket, *rest = details
     try:
         if transport == "ipc":
-            return Handles(name, label["sizes"][0], *handles)
+            return Handles(name, *rest)
         # The ticket has been used if another receiver got the same pickle first.
         with contextlib.suppress(RuntimeError):
-            return Mapped(_tickets.attach(ticket, sum(label["sizes"])))
-        return Mapped(_tickets.attach(name, sum(label["sizes"])))
+            return Mapped(_tickets.attach(ticket, sum(label["sizes"]), *rest))
+        return Mapped(_tickets.attach(name, sum(label["sizes"]), *rest))
     except (OSError, RuntimeError) as error:
         if os.path.exists(name) or os.path.exists(ticket):
             return Lost(transport, f"Cannot attach to the parcel's shared memory: {error}", DevsafeError)
         return Lost(transport, _GONE)
     finally:
         _tickets.release(ticket)
-
-
-def _split(data: bytearray, sizes: list[int]) -> list[Tensor]:
-    return list(torch.frombuffer(data, dtype=torch.uint8).split(sizes))
 
 
 @contextlib.contextmanager
@@ -219,14 +217,10 @@ def _new_file(nbytes: int) -> Iterator[tuple[str, Tensor]]:
         raise
 
 
-def _private_buffer(device: torch.device, nbytes: int) -> Tensor:
-    """A handle exposes a whole allocator segment. Streams share none, so this one holds only parcels."""
-    if not nbytes:
-        return torch.empty(0, dtype=torch.uint8, device=HOST)
-    with _streams.on_side_stream(device, "parcels"):
-        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+def _no_bytes() -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=_backend.HOST)
 
 
-def _let_go(hold: str, pid: int) -> None:
+def _let_go(name: str, hold: str, pid: int) -> None:
     _tickets.release(hold, pid)
-    _tickets.collect()
+    _tickets.collect(name)

@@ -1,43 +1,28 @@
 """Turns any picklable object into flat buffers, one for each device that its tensors are on, and back.
 
-Buffer 0 is the host's. It ends with a pickle of the object in which each tensor is only a number.
+Buffer 0 is the host's. It ends with two pickles: each tensor's place, as (buffer, offset in elements, dtype,
+shape, stride), and then the object, in which each tensor is only a number. Stored parcels name `Outside` and
+the functions that follow it, so those must stay in this module.
 """
 
 import copyreg
 import io
 import pickle
 import types
-from collections.abc import Sequence
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from devsafe import _streams
+from devsafe._backend import HOST, indexed, lacks, wait_for_cards
 from devsafe._batches import _tensordicts
-from devsafe._batches._bus import SMALL_BYTES, Crossing, aligned, is_plain
-from devsafe._devices import indexed
 from devsafe._errors import DevsafeError
-
-HOST = torch.device("cpu")
-
-
-class Slot(NamedTuple):
-    """Where one tensor lies."""
-
-    buffer: int
-    offset: int  # in elements
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-
-
-class Outside:
-    """What is kept outside the pickle. The pickle names this class, and loading supplies an instance."""
-
-    def __init__(self, tensors: list[Tensor], devices: Sequence[torch.device], code: list[Any]) -> None:
-        self.tensors, self.devices, self.code = tensors, devices, code
+from devsafe._sharing import _hidden
+from devsafe._tensors._bytes import memory_of
+from devsafe._tensors._copier import Copier, Route
+from devsafe._tensors._layout import Extent, Layout, aligned, dense_stride, identity, is_plain
 
 
 class Snapshot(pickle.Pickler):
@@ -46,34 +31,48 @@ class Snapshot(pickle.Pickler):
     def __init__(self, obj: Any) -> None:
         file = io.BytesIO()
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.devices, self.sizes = [HOST], [0]
-        self.code: list[Any] = []
+        self.devices = [HOST]
+        self.code: list[Any] = []  # classes and functions that a receiver cannot import
+        self._layouts = [Layout()]
         self._tensors: list[Tensor] = []
-        self._slots: list[Slot] = []
-        self._numbers: dict[Any, int] = {}
+        self._places: list[tuple[int, Extent]] = []  # each tensor's buffer, and where it lies in that
+        self._numbers: dict[Hashable, int] = {}  # each tensor's position in those lists
+        # Pickling may read any memory, such as an array over a download that has not landed.
+        wait_for_cards()
         try:
-            self.dump(obj)
+            with _hidden.noting(self._buffer_of):
+                self.dump(obj)
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise DevsafeError(f"share() sends what pickle can send, and pickle refuses: {error}") from error
-        self._tail = pickle.dumps(list(map(tuple, self._slots))) + file.getvalue()
+        places = [
+            (buffer, start // dtype.itemsize, dtype, tuple(shape), stride)
+            for buffer, (dtype, shape, stride, start) in self._places
+        ]
+        self._tail = pickle.dumps(places) + file.getvalue()
         self.tail_bytes = len(self._tail)
+        self.sizes = [aligned(layout.nbytes) for layout in self._layouts]
         self.sizes[0] += aligned(self.tail_bytes)
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
         if issubclass(cls, Tensor):
             # A Parameter reduces itself to a plain tensor, which comes back here.
-            return NotImplemented if issubclass(cls, torch.nn.Parameter) or obj.is_meta else self._tensor(obj)
+            if issubclass(cls, torch.nn.Parameter) or obj.is_meta:
+                return NotImplemented
+            return self._tensor(obj)
         if isinstance(obj, type | types.FunctionType):
             return self._definition(obj)
         if cls is PackedSequence:
             return _packed_sequence, (obj.data, obj.batch_sizes.tolist(), *obj[2:])
-        if isinstance(obj, _Place):
+        if isinstance(obj, torch.Generator):
+            # Its state is a tensor that must stay on the host.
+            return pickle.loads, (pickle.dumps(obj),)
+        if isinstance(obj, _OwnDevice):
             return _device, (Outside, self._buffer_of(obj.device))
         if _tensordicts.is_tensordict(cls) and not isinstance(obj, torch.nn.Module):
             state = _tensordicts.state(obj)
             if state.get("_device") is not None:
-                state["_device"] = _Place(indexed(state["_device"]))
+                state["_device"] = _OwnDevice(indexed(state["_device"]))
             return copyreg.__newobj__, (cls,), state, None, None, _restore_tensordict  # type: ignore[attr-defined]
         return NotImplemented
 
@@ -87,70 +86,82 @@ class Snapshot(pickle.Pickler):
     def _buffer_of(self, device: torch.device) -> int:
         if device not in self.devices:
             self.devices.append(device)
-            self.sizes.append(0)
+            self._layouts.append(Layout())
         return self.devices.index(device)
 
     def _tensor(self, tensor: Tensor) -> Any:
         buffer, requires_grad = self._buffer_of(tensor.device), tensor.requires_grad and tensor.is_leaf
         if not is_plain(tensor):
             copy = tensor.detach().to(HOST, copy=True)
+            attributes = None
             # A subclass that does not carry its attributes through `.to` itself still expects them.
-            attributes = vars(tensor) if type(copy) is type(tensor) and not vars(copy) else None
+            if type(copy) is type(tensor) and not vars(copy):
+                attributes = vars(tensor)
             return _special_tensor, (Outside, pickle.dumps(copy), buffer, requires_grad, attributes)
-        # Tied weights in a state dict are different tensors over the same memory.
-        flags = tensor.is_conj(), tensor.is_neg()
-        memory = (buffer, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags)
-        if memory not in self._numbers:
-            self._numbers[memory] = len(self._slots)
-            dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
-            offset = self.sizes[buffer] // tensor.itemsize
-            self._slots.append(Slot(buffer, offset, tensor.dtype, tuple(tensor.shape), dense.stride()))
+        number = self._numbers.setdefault(identity(tensor), len(self._tensors))
+        if number == len(self._tensors):
             self._tensors.append(tensor)
-            self.sizes[buffer] += aligned(tensor.nbytes)
-        return _plain_tensor, (Outside, self._numbers[memory], requires_grad, vars(tensor) or None)
+            extent = self._layouts[buffer].add(tensor.dtype, tensor.shape, dense_stride(tensor))
+            self._places.append((buffer, extent))
+        return _plain_tensor, (Outside, number, requires_grad, vars(tensor) or None)
 
-    @torch.no_grad()
     def write(self, buffers: list[Tensor]) -> None:
         """Fill the uint8 `buffers`, each on its own device or on the host. They are complete on return."""
-        pairs = list(zip(_views(self._slots, buffers), self._tensors, strict=True))
-        small = [
-            tensor for view, tensor in pairs if view.device != tensor.device and view.nbytes <= SMALL_BYTES
-        ]
-        on_host = Crossing(small, HOST).finish()
-        for view, tensor in pairs:
-            view.copy_(on_host.get(id(tensor), tensor))
-        buffers[0][-self.tail_bytes :] = torch.frombuffer(bytearray(self._tail), dtype=torch.uint8)
-        _wait_for([buffer.device for buffer in buffers])
+        wait_for_cards()  # An object may have started a copy while it was being pickled.
+        for buffer, routes in zip(buffers, _routes(self._places, len(buffers)), strict=True):
+            Copier(routes, self._tensors, buffer.device).pack(self._tensors, buffer)
+        memory_of(buffers[0])[-self.tail_bytes :] = self._tail
 
 
-def read(buffers: list[Tensor], tail_bytes: int, devices: Sequence[torch.device], code: list[Any]) -> Any:
-    """The object, with each buffer's tensors copied to its entry in `devices`, complete on return."""
-    tail = bytearray(tail_bytes)
-    torch.frombuffer(tail, dtype=torch.uint8).copy_(buffers[0][-tail_bytes:])
-    file = io.BytesIO(tail)
-    slots = [Slot(*fields) for fields in pickle.load(file)]
-    views = _views(slots, buffers)
-    moved: dict[int, Tensor] = {}
-    for device in set(devices):
-        bound = (view for view, slot in zip(views, slots, strict=True) if devices[slot.buffer] == device)
-        moved |= Crossing([view for view in bound if view.device != device], device).finish()
-    tensors = [moved[id(view)] if id(view) in moved else view.clone() for view in views]
-    _wait_for([buffer.device for buffer in buffers])
-    return _Unpickler(file, Outside(tensors, devices, code)).load()
+def read(
+    buffers: list[Tensor],
+    tail_bytes: int,
+    homes: dict[torch.device, torch.device],
+    code: list[Any],
+    *,
+    hidden_on_host: bool,
+) -> Any:
+    """The object, complete on return. `homes` maps each buffer's device in the sender to the one to use.
+
+    Tensors that an object has serialised by itself go to their homes too, unless `hidden_on_host`.
+    """
+    file = io.BytesIO(memory_of(buffers[0])[-tail_bytes:])
+    devices = list(homes.values())
+    places, tensors = [], []
+    for buffer, offset, dtype, shape, stride in pickle.load(file):
+        if lacks(devices[buffer], dtype):
+            raise DevsafeError(
+                f"The parcel holds a {dtype} tensor of shape {shape}, and {devices[buffer]} has no such dtype. "
+                'Call devsafe.move(parcel.open("cpu"), device, dtype=torch.float32).'
+            )
+        places.append((buffer, Extent(dtype, torch.Size(shape), stride, offset * dtype.itemsize)))
+        tensors.append(torch.empty_strided(shape, stride, dtype=dtype, device=devices[buffer]))
+    for buffer, device, routes in zip(buffers, devices, _routes(places, len(buffers)), strict=True):
+        if device.type != "meta":
+            Copier(routes, tensors, buffer.device).unpack(buffer, tensors)
+    with _hidden.placing(dict.fromkeys(homes, HOST) if hidden_on_host else homes):
+        return _Unpickler(file, Outside(tensors, devices, code)).load()
 
 
-def _views(slots: list[Slot], buffers: list[Tensor]) -> list[Tensor]:
-    typed = {key: buffers[key[0]].view(key[1]) for key in {(slot.buffer, slot.dtype) for slot in slots}}
-    views = []
-    for slot in slots:
-        row = typed[slot.buffer, slot.dtype]
-        views.append(row.as_strided(slot.shape, slot.stride, row.storage_offset() + slot.offset))
-    return views
+def _routes(places: list[tuple[int, Extent]], buffers: int) -> list[list[Route]]:
+    routes: list[list[Route]] = [[] for _ in range(buffers)]
+    for number, (buffer, extent) in enumerate(places):
+        routes[buffer].append(Route(extent, number))
+    return routes
 
 
-def _wait_for(devices: list[torch.device]) -> None:
-    for device in filter(_streams.is_card, set(devices)):
-        _streams.wait_for_stream(device)
+class _OwnDevice(NamedTuple):
+    """A TensorDict's own record of its device, which must follow its tensors."""
+
+    device: torch.device
+
+
+class Outside(NamedTuple):
+    """What is kept outside the pickle. The pickle names this class, and loading supplies an instance."""
+
+    tensors: list[Tensor]
+    devices: list[torch.device]
+    code: list[Any]
 
 
 class _Unpickler(pickle.Unpickler):
@@ -163,25 +174,21 @@ class _Unpickler(pickle.Unpickler):
         return self._outside if found is Outside else found
 
 
-class _Place(NamedTuple):
-    """A TensorDict's own record of its device, which must follow its tensors."""
-
-    device: torch.device
-
-
 def _plain_tensor(outside: Outside, number: int, requires_grad: bool, attributes: Any) -> Tensor:
-    return _dress(outside.tensors[number].detach(), requires_grad, attributes)
+    return _with_attributes(outside.tensors[number].detach(), requires_grad, attributes)
 
 
 def _special_tensor(
     outside: Outside, on_host: bytes, buffer: int, requires_grad: bool, attributes: Any
 ) -> Tensor:
-    return _dress(pickle.loads(on_host).to(outside.devices[buffer]), requires_grad, attributes)
+    return _with_attributes(pickle.loads(on_host).to(outside.devices[buffer]), requires_grad, attributes)
 
 
-def _dress(tensor: Tensor, requires_grad: bool, attributes: dict[str, Any] | None) -> Tensor:
+def _with_attributes(tensor: Tensor, requires_grad: bool, attributes: dict[str, Any] | None) -> Tensor:
     vars(tensor).update(attributes or {})
-    return tensor.requires_grad_() if requires_grad else tensor
+    if requires_grad:
+        tensor.requires_grad_()
+    return tensor
 
 
 def _packed_sequence(data: Tensor, batch_sizes: list[int], *indices: Any) -> PackedSequence:

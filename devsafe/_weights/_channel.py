@@ -16,224 +16,186 @@
 # No lock is ever waited for, and the kernel releases those of the dead. So a stopped reader costs one slot,
 # a killed reader nothing, and a killed writer leaves at worst a slot that reads 0. A head's name is never
 # reused, so a reader cannot mistake a restarted writer's versions for those of its own.
+#
+# When the writer ends, the files lose their names, and a reader has only what it has open: the head and the
+# first two slots. If the last version is anywhere else, a copy of it is appended to the head's file first.
 
+import ast
 import contextlib
-import os
-import time
+import operator
+import weakref
 from collections.abc import Callable
+from typing import Any
 
-from devsafe import _shared_memory
-from devsafe._errors import DevsafeError, PeerGoneError, SharedMemoryError
-from devsafe._shared_memory import Region
+import torch
+from torch import Tensor
+
+from devsafe import _backend
+from devsafe._errors import DevsafeError, PeerGoneError, SharedMemoryError, warn
+from devsafe._ipc import _handles, _regions
+from devsafe._ipc._cards import SendersCard
+from devsafe._ipc._regions import Region
+from devsafe._tensors import _pump
+from devsafe._tensors._bytes import memory_of
+from devsafe._tensors._layout import aligned
 from devsafe._weights._manifest import Manifest
-from devsafe._weights._packing import Block
 
-HEADER = 64  # bytes before a region's contents, read as 64-bit words:
-_VERSION, _LENGTH, _SLOT, _FORMAT, _RETIRED = range(5)
-_THIS_FORMAT = 1
-# A spare slot is given back once this many versions in a row have not needed it.
-_PATIENCE = 16
-_LIVENESS_SECONDS = 0.25
+THIS_FORMAT = 2
+FIRST_SLOTS = (1, 2)
+# Every region begins with 64-bit words. LENGTH bytes follow: a head's manifest, or a slot's body.
+HEADER = 64
+VERSION, LENGTH = 0, 1
+# A head's other words: the latest slot, the format once readers may join, whether the writer has won its name,
+# and where in the file the last version has been appended.
+SLOT, FORMAT, NAMED, APPENDED = 2, 3, 4, 5
+# A slot's: the length of the extra state after its body, and whether it is gone or has ever been pulled.
+EXTRA, RETIRED, PULLED = 2, 3, 4
+# On a card, a version's bytes follow a stamp, which shows whether a dead writer's memory can still be read.
+STAMP, STAMP_BYTES = 0xA5, 256
 
 
-class Slot:
+class Head:
     def __init__(self, region: Region) -> None:
         self.region = region
         self.words = memoryview(region.memory)[:HEADER].cast("Q")
-        self.block = Block(memoryview(region.memory)[HEADER:], region.bytes[HEADER:])
+
+    def attach_slots(self, known: dict[int, "Slot"], card: SendersCard | None) -> None:
+        """Add to `known` the slots that have been made since."""
+        for number in set(map(int, self.region.parts())) - known.keys():
+            with contextlib.suppress(PeerGoneError):
+                known[number] = Slot(Region(f"{self.region.name}.{number}"), card)
+
+
+class Slot:
+    """One version, `start` bytes into `region`. Its body is the tensors' bytes, or a handle to them on `card`."""
+
+    def __init__(self, region: Region, card: SendersCard | None = None, start: int = 0) -> None:
+        self.region, self.card, self.body = region, card, start + HEADER
+        self.words = memoryview(region.memory)[start : self.body].cast("Q")
+        self.on_card: Tensor | None = None  # the stamp and the bytes, once opened
+        self._buffer: Tensor | None = None
+        self._unregister: Callable[[], object] | None = None
 
     @property
     def version(self) -> int:
-        return self.words[_VERSION]
+        return self.words[VERSION]
 
     @property
-    def contents(self) -> memoryview:
-        return self.block.memory[: self.words[_LENGTH]]
+    def buffer(self) -> Tensor:
+        """The tensors' bytes. The slot must be locked."""
+        if self._buffer is None:
+            self._buffer = self._open()
+        return self._buffer
+
+    def _open(self) -> Tensor:
+        body = self.region.bytes[self.body : self.body + self.words[LENGTH]]
+        if self.card is None:
+            return body
+        if self.on_card is None:
+            handle = ast.literal_eval(bytes(memory_of(body)).decode())
+            self.on_card = _handles.open_buffer(handle, self.card)
+        return self.on_card[STAMP_BYTES:]
+
+    def read_extra(self) -> bytes:
+        if not self.words[EXTRA]:
+            return b""
+        return self.region.read(self.body + self.words[LENGTH], self.words[EXTRA])
+
+    def write_extra(self, extra: bytes) -> None:
+        if extra:
+            self.region.write(self.body + self.words[LENGTH], extra)
+        self.words[EXTRA] = len(extra)
+
+    def register(self, card: torch.device | None) -> None:
+        """Let `card` reach the slot directly, if the driver will. That is slow, so it is tried once."""
+        if card is not None and self._unregister is None:
+            self._unregister = weakref.finalize(self, _backend.register(self.region.bytes, card) or bool)
+            self._unregister.atexit = False
+
+    def retire(self) -> None:
+        """Free the slot's memory in every process. It must be locked exclusively."""
+        self.words[VERSION], self.words[RETIRED] = 0, True
+        self.release_memory()
+        self.region.discard()
+        self.region.close()
+
+    def release_memory(self) -> None:
+        if self._unregister:
+            self._unregister()
+        self.on_card = self._buffer = None
 
 
-class Writer:
-    def __init__(self, name: str, manifest: Manifest, nbytes: int) -> None:
-        _shared_memory.sweep()
-        text = manifest.encode()
-        self._fixed, self._pid, self.version = manifest.nbytes, os.getpid(), 0
-        self._slots: dict[int, Slot] = {}
-        self._made = self._crowded_at = 0
-        self._head = Slot(Region.create(name, HEADER + len(text)))
+def wind_up(head: Head, slots: dict[int, Slot]) -> None:
+    """Free what an ended writer's readers cannot need, and put its last version where they all reach it.
+
+    Several processes may do this at once, since they write the same bytes.
+    """
+    number = head.words[SLOT]
+    latest = slots.get(number)
+    for slot in slots.values():
+        if slot is not latest and not _may_be_verified(slot, latest):
+            _retire_if_unpinned(slot)
+    if latest is None or (number in FIRST_SLOTS and latest.card is None):
+        return
+    # Only a living writer's card can be read.
+    readable = latest.card is None or head.region.owner_alive()
+    if readable and not head.words[APPENDED] and latest.region.try_lock(exclusive=False):
         try:
-            if len(_shared_memory.find(name)) > 1:
-                raise DevsafeError(
-                    f"A running publisher is already called {name!r}. Close it or pick another name."
-                )
-            _shared_memory.require(2 * self._capacity(nbytes))
-            self._add_slot(nbytes)
-            self._add_slot(nbytes)
-        except BaseException:
-            self.close()
-            raise
-        self._head.block.memory[:] = text
-        self._head.words[_LENGTH] = len(text)
-        self._head.words[_FORMAT] = _THIS_FORMAT  # Last, since it lets readers in.
-
-    def write(self, nbytes: int, fill: Callable[[Block], None], version: int | None = None) -> int:
-        if self._pid != os.getpid():
-            raise DevsafeError("This publisher belongs to the parent process. Make a new one in the child.")
-        try:
-            number = self._claim(nbytes)
-            slot = self._slots[number]
-            slot.words[_VERSION], slot.words[_LENGTH] = 0, nbytes
-            fill(slot.block)
-            self.version = version or self.version + 1
-            slot.words[_VERSION] = self.version
-            slot.region.unlock()
-        except BaseException:
-            for slot in self._slots.values():
-                slot.region.unlock()
-            raise
-        self._head.words[_SLOT] = number
-        self._head.words[_VERSION] = self.version
-        self._head.region.wake()
-        if len(self._slots) > 2 and self.version - self._crowded_at > _PATIENCE:
-            self._give_back()
-        return self.version
-
-    def _claim(self, nbytes: int) -> int:
-        latest = self._head.words[_SLOT]
-        for place, (number, slot) in enumerate(list(self._slots.items())):
-            if number != latest and slot.region.try_lock(exclusive=True):
-                if len(slot.block.memory) < nbytes:
-                    self._retire(number)
-                    continue
-                if place == len(self._slots) - 1:
-                    self._crowded_at = self.version
-                return number
-        self._crowded_at = self.version
-        try:
-            number = self._add_slot(nbytes)
+            if latest.version:
+                _append(head, latest)
         except SharedMemoryError as error:
-            last = self._slots.get(latest)
-            if last and len(last.block.memory) >= nbytes and last.region.try_lock(exclusive=True):
-                return latest
-            raise SharedMemoryError(f"Subscribers keep or are copying every version. {error}") from None
-        # Readers lock only slots that the head has named, so this succeeds.
-        self._slots[number].region.try_lock(exclusive=True)
-        return number
-
-    def _capacity(self, nbytes: int) -> int:
-        # Extra state gets room to double.
-        return HEADER + 2 * nbytes - self._fixed
-
-    def _add_slot(self, nbytes: int) -> int:
-        self._made += 1
-        self._slots[self._made] = Slot(self._head.region.create_part(str(self._made), self._capacity(nbytes)))
-        return self._made
-
-    def _give_back(self) -> None:
-        number = next(reversed(self._slots))
-        if number != self._head.words[_SLOT] and self._slots[number].region.try_lock(exclusive=True):
-            self._retire(number)
-
-    def _retire(self, number: int) -> None:
-        slot = self._slots.pop(number)
-        slot.words[_VERSION], slot.words[_RETIRED] = 0, True
-        slot.region.unlink(shrink=True)
-        slot.region.close()
-
-    def close(self) -> None:
-        self._head.region.close()
-        self._head.region.wake()
-        while self._slots:
-            self._slots.popitem()[1].region.close()
+            warn(f"Subscribers that have yet to pull version {latest.version} may not get it. {error}")
+            return
+        finally:
+            latest.region.unlock()
+    _retire_if_unpinned(latest)
 
 
-class Reader:
-    def __init__(self, name: str, timeout: float | None) -> None:
-        self._name, self._slots = name, dict[int, Slot]()
-        deadline = _deadline(timeout)
-        while not (head := _open_head(name)):
-            if time.monotonic() >= deadline:
-                raise PeerGoneError(
-                    f"No publisher called {name!r} is running for this user in {_shared_memory.folder()}. "
-                    "Pass the publisher's .name, and timeout= to wait for it to start."
-                )
-            time.sleep(0.05)
-        self._head = head
-        if head.words[_FORMAT] != _THIS_FORMAT:
-            raise DevsafeError(
-                f"Publisher {name!r} runs another release of devsafe. Use one in both processes."
-            )
-        self.manifest = Manifest.decode(bytes(head.contents))
-        self._attach_slots()
+def _may_be_verified(slot: Slot, latest: Slot | None) -> bool:
+    """Whether the readers still hold this slot's version, and a new writer has room to spare beside it."""
+    behind = latest is not None and slot.words[PULLED] and not latest.words[PULLED]
+    return bool(behind) and slot.card is None and _regions.free_bytes() >= 3 * len(slot.region.memory)
 
-    def _attach_slots(self) -> None:
-        """Map them early, so that a last version can be read after the writer has removed the names."""
-        self._slots = {number: slot for number, slot in self._slots.items() if not slot.words[_RETIRED]}
-        for number in set(map(int, self._head.region.parts())) - self._slots.keys():
-            with contextlib.suppress(PeerGoneError):
-                self._slots[number] = Slot(Region(f"{self._head.region.name}.{number}"))
 
-    def pin_newer(self, version: int, timeout: float | None) -> Slot | None:
-        """Wait for a version after `version` and pin it. The caller must call `unpin`, come what may."""
-        head, deadline = self._head, _deadline(timeout)
-        while True:
-            seen = head.words[_VERSION]
-            if seen > version and (slot := self._pin_latest(version)):
-                return slot
-            alive = head.region.owner_alive()
-            if head.words[_VERSION] != seen:
+def _retire_if_unpinned(slot: Slot) -> None:
+    if slot.region.try_lock(exclusive=True):
+        slot.retire()
+
+
+def _append(head: Head, slot: Slot) -> None:
+    start, extra = aligned(HEADER + head.words[LENGTH]), slot.read_extra()
+    header = memoryview(bytearray(HEADER)).cast("Q")
+    header[VERSION], header[LENGTH], header[EXTRA] = slot.version, len(slot.buffer), len(extra)
+    head.region.write(start, header.tobytes())
+    end = start + HEADER
+    for piece in slot.buffer.split(_pump.CHUNK_BYTES):
+        on_host = piece.cpu()
+        head.region.write(end, memory_of(on_host))
+        end += len(piece)
+    head.region.write(end, extra)
+    head.words[APPENDED] = start
+
+
+def bury_the_dead() -> None:
+    """Wind up for the writers that were killed, and remove their files."""
+    for name in _regions.orphans():
+        with contextlib.suppress(DevsafeError), contextlib.closing(Region(name)) as region:
+            if len(region.memory) < HEADER or Head(region).words[FORMAT] != THIS_FORMAT:
                 continue
-            if not alive:
-                _shared_memory.sweep()
-                raise PeerGoneError(
-                    f"Publisher {self._name!r} has closed or died. The target keeps version {version}. "
-                    "To follow a restarted publisher, make a new WeightSubscriber."
-                )
-            left = deadline - time.monotonic()
-            if left <= 0:
-                return None
-            head.region.wait(seen, min(left, _LIVENESS_SECONDS))
+            head, slots = Head(region), dict[int, Slot]()
+            head.attach_slots(slots, read_manifest(head).card)
+            wind_up(head, slots)
+    _regions.sweep()
 
-    def _pin_latest(self, version: int) -> Slot | None:
-        number = self._head.words[_SLOT]
-        if number not in self._slots:
-            self._attach_slots()
-        slot = self._slots.get(number)
-        if not slot and number == self._head.words[_SLOT] and self._head.region.owner_alive():
-            raise SharedMemoryError(
-                f"Something removed the files of publisher {self._name!r} from {_shared_memory.folder()}. "
-                "systemd does so at logout unless RemoveIPC=no. Restart the publisher."
-            )
-        if slot and slot.region.try_lock(exclusive=False):
-            if slot.version > version:
-                return slot
-            slot.region.unlock()
+
+def read_manifest(head: Head) -> Manifest:
+    return Manifest.decode(head.region.memory[HEADER : HEADER + head.words[LENGTH]])
+
+
+def whole_number(version: Any, argument: str) -> int | None:
+    """A version that a user has given, perhaps as a NumPy integer or a tensor."""
+    if version is None:
         return None
-
-    def pin_again(self, version: int) -> Slot | None:
-        """Pin `version` if its slot has not been reused. The caller must call `unpin`."""
-        for slot in self._slots.values():
-            if slot.version == version and slot.region.try_lock(exclusive=False) and slot.version == version:
-                return slot
-        return None
-
-    def unpin(self) -> None:
-        for slot in self._slots.values():
-            slot.region.unlock()
-
-    def close(self) -> None:
-        self._head.region.close()
-        self._slots = {}
-
-
-def _open_head(name: str) -> Slot | None:
-    for found in _shared_memory.find(name):
-        with contextlib.suppress(PeerGoneError):
-            head = Slot(Region(found))
-            if head.words[_FORMAT]:
-                return head
-    return None
-
-
-def _deadline(timeout: float | None) -> float:
-    if timeout is not None and not timeout >= 0:
-        raise ValueError(f"timeout must be None or a number of seconds from 0 up, not {timeout!r}.")
-    return float("inf") if timeout is None else time.monotonic() + timeout
+    if isinstance(version, bool) or not hasattr(version, "__index__"):
+        raise TypeError(f"{argument} must be a whole number, not {version!r}.")
+    return operator.index(version)

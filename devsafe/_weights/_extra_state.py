@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from devsafe._errors import DevsafeError
-from devsafe._weights._packing import same_bits
-from devsafe._weights._state import Extra
+from devsafe._tensors._bytes import same_bits
 
 _REFUSED = (pickle.PickleError, AttributeError, TypeError)
 _REMEDY = (
@@ -19,10 +18,11 @@ _REMEDY = (
 )
 
 
-def dump(extras: dict[str, Extra]) -> bytes:
-    values = {name: extra.get() for name, extra in extras.items()}
+def dump(values: dict[str, Any]) -> bytes:
+    if not values:
+        return b""
     try:
-        return _loadable(values) if values else b""
+        return _loadable(values)
     except _REFUSED:
         for name, value in values.items():
             try:
@@ -40,9 +40,11 @@ def _loadable(value: Any) -> bytes:
     return file.getvalue()
 
 
-def load(data: memoryview) -> dict[str, Any]:
+def load(data: bytes) -> dict[str, Any]:
+    if not data:
+        return {}
     try:
-        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True) if data else {}
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise DevsafeError(f"The extra state holds a class that is not allowed here. {_REMEDY}") from error
 

@@ -1,110 +1,114 @@
 """Where each tensor lies in a version's bytes, and whether a model fits that layout."""
 
 import json
-import math
-from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from devsafe._errors import WeightMismatchError
-from devsafe._weights._state import State, check_supported, identity
+from devsafe._ipc._cards import SendersCard
+from devsafe._tensors._layout import Extent, Layout, row_major, tied_groups
+from devsafe._weights._state import Contents
 
 
-class Entry(NamedTuple):
-    names: tuple[str, ...]  # more than one if tied
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    start: int
-    stop: int
+class Pair(NamedTuple):
+    """Tensors that are tied in a model, and the published ones that their names stand for."""
 
-    def view(self, data: Tensor) -> Tensor:
-        return data[self.start : self.stop].view(self.dtype).view(self.shape)
+    positions: list[int]
+    extents: dict[str, Extent]  # by one name of each; more than one if the publisher does not tie them
 
 
-@dataclass(frozen=True)
+@dataclass
 class Manifest:
-    entries: list[Entry]
-    extras: list[str]
+    extents: dict[str, Extent] = field(default_factory=dict)  # in the source's order; a tie's names share one
+    homes: dict[str, str] = field(default_factory=dict)  # for each name, the first of its tie
+    extras: list[str] = field(default_factory=list)
+    layout: Layout = field(default_factory=Layout)
+    card: SendersCard | None = None  # where the versions are, if not on the host
 
     @property
     def nbytes(self) -> int:
-        return self.entries[-1].stop if self.entries else 0
+        return self.layout.nbytes
 
-    @classmethod
-    def describe(cls, state: State, dtype: torch.dtype | None) -> "Manifest":
-        tensors = state.read()
-        sized = []
-        for group in tied_groups(tensors):
-            tensor = tensors[group[0]]
-            sent = sent_dtype(tensor, dtype)
-            names = tuple(state.names[index] for index in group)
-            sized.append((tensor.numel() * sent.itemsize, names, sent, tuple(tensor.shape)))
-        # The roundest sizes go first, which aligns every tensor without any padding.
-        sized.sort(key=lambda item: -math.gcd(item[0], 64))
-        entries, start = [], 0
-        for nbytes, names, sent, shape in sized:
-            entries.append(Entry(names, sent, shape, start, start + nbytes))
-            start += nbytes
-        return cls(entries, list(state.extras))
+    def add(self, contents: Contents, dtype: torch.dtype | None) -> None:
+        """Lay out more of the source. Its floats travel as `dtype`."""
+        firsts = {position: group[0] for group in tied_groups(contents.tensors) for position in group}
+        for position, name in enumerate(contents.names):
+            home = self.homes[name] = contents.names[firsts[position]]
+            if home == name:
+                shape, sent = contents.shape(position), sent_dtype(contents.tensors[position].dtype, dtype)
+                self.extents[name] = self.layout.add(sent, shape)
+            self.extents[name] = self.extents[home]
+        self.extras += contents.extras
 
     def encode(self) -> bytes:
-        rows = [entry._replace(dtype=_label(entry.dtype)) for entry in self.entries]  # type: ignore[arg-type]
-        return json.dumps({"tensors": rows, "extras": self.extras}, separators=(",", ":")).encode()
+        rows = [
+            (name, self.homes[name], _label(extent.dtype), extent.shape, extent.start)
+            for name, extent in self.extents.items()
+        ]
+        card = self.card and (str(self.card.device), self.card.uuid, self.card.mask)
+        fields = {"tensors": rows, "extras": self.extras, "bytes": self.nbytes, "card": card}
+        return json.dumps(fields, separators=(",", ":")).encode()
 
     @classmethod
     def decode(cls, text: bytes) -> "Manifest":
         fields = json.loads(text)
-        entries = [
-            Entry(tuple(names), getattr(torch, dtype), tuple(shape), start, stop)
-            for names, dtype, shape, start, stop in fields["tensors"]
-        ]
-        return cls(entries, fields["extras"])
+        manifest = cls(extras=fields["extras"], layout=Layout(fields["bytes"]))
+        for name, home, dtype, shape, start in fields["tensors"]:
+            manifest.extents[name] = Extent(getattr(torch, dtype), torch.Size(shape), row_major(shape), start)
+            manifest.homes[name] = home
+        if fields["card"]:
+            device, uuid, mask = fields["card"]
+            manifest.card = SendersCard(torch.device(device), uuid, mask)
+        return manifest
 
-    def match(
-        self, state: State, tensors: list[Tensor], dtype: torch.dtype | None = None
-    ) -> tuple[list[tuple[list[int], list[Entry]]], list[str]]:
-        """Pair each group of tied tensors with the entries that it is named in, and list what does not fit.
+    def pair(self, contents: Contents) -> list[Pair]:
+        """One name of a tie is enough, because many exports leave the others out."""
+        pairs = []
+        for group in tied_groups(contents.tensors):
+            names = [contents.names[position] for position in group]
+            homes = [self.homes[name] for name in names if name in self.homes]
+            pairs.append(Pair(group, {home: self.extents[home] for home in homes}))
+        return pairs
 
-        One name of a tie is enough, because many exports leave the others out.
-        """
-        check_supported(state.names, tensors)
-        by_name = {name: entry for entry in self.entries for name in entry.names}
-        pairs, problems = [], []
-        for group in tied_groups(tensors):
-            names, tensor = [state.names[index] for index in group], tensors[group[0]]
-            entries = list(dict.fromkeys(by_name[name] for name in names if name in by_name))
-            if not entries:
-                problems.append(f"{names[0]}: missing from the published weights")
-            held = (sent_dtype(tensor, dtype), tuple(tensor.shape))
-            problems += [
-                f"{entry.names[0]}: is {_label(held[0])} {held[1]}, "
-                f"published as {_label(entry.dtype)} {entry.shape}"
-                for entry in entries
-                if held != (entry.dtype, entry.shape)
-            ]
-            pairs.append((group, entries))
-        present = {*state.names, *state.extras}
-        absent = [entry.names[0] for entry in self.entries if present.isdisjoint(entry.names)]
-        absent += [name for name in self.extras if name not in present]
-        problems += [f"{name}: unexpected, published but not held here" for name in absent]
-        problems += [
-            f"{name}: missing from the published weights" for name in state.extras if name not in self.extras
-        ]
-        return pairs, problems
+    def unpublished(self, contents: Contents, pairs: list[Pair]) -> list[str]:
+        """The names that only the model has."""
+        names = [contents.names[pair.positions[0]] for pair in pairs if not pair.extents]
+        return names + [name for name in contents.extras if name not in self.extras]
+
+    def unheld(self, names: Collection[str]) -> list[str]:
+        """The names that only the publisher has, given those of the model's tensors and extra state."""
+        held = {self.homes.get(name, name) for name in names}
+        return [name for name in (*dict.fromkeys(self.homes.values()), *self.extras) if name not in held]
 
 
-def tied_groups(tensors: list[Tensor]) -> list[list[int]]:
-    groups = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        groups[identity(tensor)].append(index)
-    return list(groups.values())
+def misfits(contents: Contents, pairs: list[Pair], *, dtype: torch.dtype | None, cast: bool) -> list[str]:
+    """A line for each tensor whose shape or dtype is not as published. `cast` lets any two floats pass."""
+    lines = []
+    for positions, extents in pairs:
+        shape, held = contents.shape(positions[0]), sent_dtype(contents.tensors[positions[0]].dtype, dtype)
+        for name, extent in extents.items():
+            casts = cast and held.is_floating_point and extent.dtype.is_floating_point
+            if shape != extent.shape or not (held == extent.dtype or casts):
+                published = f"{_label(extent.dtype)} {tuple(extent.shape)}"
+                lines.append(f"{name}: is {_label(held)} {tuple(shape)}, published as {published}")
+    return lines
 
 
-def sent_dtype(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
-    return dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
+def missing(names: list[str]) -> list[str]:
+    return [f"{name}: missing from the published weights" for name in names]
+
+
+def unexpected(names: list[str]) -> list[str]:
+    return [f"{name}: unexpected, published but not held here" for name in names]
+
+
+def sent_dtype(held: torch.dtype, dtype: torch.dtype | None) -> torch.dtype:
+    if dtype is not None and held.is_floating_point:
+        return dtype
+    return held
 
 
 def refuse(headline: str, problems: list[str], remedy: str) -> None:

@@ -2,7 +2,8 @@
 
     python -m tests.library.chaos --versions 10000 --faults 100
 
-The seed fixes which fault hits whom and after how many versions. The scheduler picks the instant.
+Then it kills ranks of a sharded publisher. The seed fixes which fault hits whom and after how many versions.
+The scheduler picks the instant.
 """
 
 import argparse
@@ -15,10 +16,13 @@ import time
 from collections import Counter
 
 import psutil
+import torch
+import torch.distributed as dist
 
 from devsafe import PeerGoneError, WeightPublisher, WeightSubscriber
-from devsafe._shared_memory import folder as shared_folder
+from devsafe._ipc._regions import folder as shared_folder
 from tests.library.weights import CONTEXT, Counted, fill, held, slots, start, until
+from tests.processes import LOOPBACK
 
 # Big enough that most signals land inside a copy.
 WIDTH = 1000
@@ -123,11 +127,77 @@ def chaos(versions, faults, seed, folder):
     }
 
 
+RANKS = 4
+# Ranks notice a death at once. This only has to tell that from waiting for a timeout, on a busy machine.
+NOTICE_SECONDS = 20
+
+
+def lead_as_rank(rank, store, folders, versions):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    os.environ.update(LOOPBACK, DEVSAFE_SHM_DIR=folders[rank * len(folders) // RANKS])
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
+    mesh = dist.init_device_mesh("cpu", (RANKS,))
+    state = {key: distribute_tensor(torch.zeros(WIDTH + 1, WIDTH), mesh, [Shard(0)]) for key in "ab"}
+    publisher = WeightPublisher(state, name="chaos")
+    try:
+        for version in range(1, RANGE):
+            for tensor in state.values():
+                tensor.to_local().fill_(version)
+            versions[rank] = publisher.publish()
+    except PeerGoneError:
+        versions[rank] = -1
+        time.sleep(600)  # The others must not depend on this rank's exit to hear of the death.
+
+
+def kill_a_rank(rng, folder, nodes):
+    """Kill one rank of a sharded publisher, and return how many seconds the last of the others took to hear."""
+    folders = [tempfile.mkdtemp(dir=folder) for _ in range(nodes)]
+    versions, victim = CONTEXT.RawArray("q", RANKS), rng.randrange(RANKS)
+    store = os.path.join(tempfile.mkdtemp(dir=folder), "store")
+    ranks = [start(lead_as_rank, rank, store, folders, versions) for rank in range(RANKS)]
+    try:
+        followers = []
+        for node in folders:
+            os.environ["DEVSAFE_SHM_DIR"] = node
+            target = {key: torch.zeros(WIDTH + 1, WIDTH) for key in "ab"}
+            followers.append((WeightSubscriber("chaos", target, timeout=120), target))
+
+        def check(at_least):
+            for subscriber, target in followers:
+                with contextlib.suppress(PeerGoneError):
+                    subscriber.pull(timeout=60, at_least=at_least)
+                assert all(tensor.eq(subscriber.version).all() for tensor in target.values()), "torn"
+                assert subscriber.version >= at_least, "a whole version was lost"
+
+        for version in range(1, rng.randrange(2, 6)):
+            check(version)
+        time.sleep(rng.uniform(0, 0.03))
+        ranks[victim].kill()
+        killed, last = time.monotonic(), max(versions)
+        until(lambda: list(versions).count(-1) == RANKS - 1, NOTICE_SECONDS)
+        seconds = time.monotonic() - killed
+        check(last)
+    finally:
+        for process in ranks:
+            process.kill()
+            process.join()
+        os.environ["DEVSAFE_SHM_DIR"] = str(folder)
+    return seconds
+
+
+def sharded_chaos(kills, seed, folder):
+    rng = random.Random(seed)
+    seconds = [kill_a_rank(rng, folder, nodes=1 + kill % 2) for kill in range(kills)]
+    return {"ranks killed": kills, "longest wait for the error, in seconds": round(max(seconds), 2)}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for option, default in ("--versions", 10_000), ("--faults", 100), ("--seed", 0):
+    for option, default in ("--versions", 10_000), ("--faults", 100), ("--rank-kills", 20), ("--seed", 0):
         parser.add_argument(option, type=int, default=default)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=shared_folder()) as folder:
         os.environ["DEVSAFE_SHM_DIR"] = folder
         print("No torn read, hang or leak:", chaos(options.versions, options.faults, options.seed, folder))
+        print("No torn read or hang:", sharded_chaos(options.rank_kills, options.seed, folder))

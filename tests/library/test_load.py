@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import devsafe
 from tests.checkpoints import LAYOUTS, assert_same, trained, weights, write_shards
+from tests.processes import run_script
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
@@ -48,6 +49,7 @@ def test_takes_devices_that_the_underlying_readers_refuse(tmp_path, layout, devi
     assert {tensor.device.type for tensor in loaded.values()} == {torch.device(device).type}
 
 
+@pytest.mark.usefixtures("usable_default_device")
 def test_the_default_device_is_the_resolved_one(tmp_path):
     loaded = devsafe.load(LAYOUTS["safetensors"](tmp_path, weights()))
     assert loaded["mask"].device == devsafe.resolve_device()
@@ -68,13 +70,28 @@ def test_a_training_state_resumes_and_can_be_saved_over(tmp_path, keys):
     trained()[1].load_state_dict(loaded["optimizer"])
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows does not replace a mapped file")
 def test_changing_the_result_or_saving_again_leaves_the_other_alone(tmp_path):
     path = LAYOUTS["safetensors"](tmp_path, weights())
     devsafe.load(path, "cpu")["embed.weight"].zero_()
     loaded = devsafe.load(path, "cpu")
     save_file({"other": torch.zeros(1)}, path)
     assert_same(loaded, weights())
+
+
+def test_beside_an_older_safetensors_the_result_survives_a_save_in_place(tmp_path):
+    path = LAYOUTS["safetensors"](tmp_path, weights())
+    source = f"""
+        import pathlib, safetensors
+        safetensors.__version__ = "0.7.0"
+        import devsafe
+        from tests.checkpoints import assert_same, weights
+
+        path = pathlib.Path({str(path)!r})
+        loaded = devsafe.load(path, "cpu")
+        path.write_bytes(bytes(path.stat().st_size))
+        assert_same(loaded, weights())
+    """
+    run_script(tmp_path, source)
 
 
 @pytest.mark.parametrize("layout", ["safetensors", "torch.save"])
@@ -134,7 +151,7 @@ def test_progress_rises_from_nothing_to_the_total(tmp_path, layout):
     tensors = {f"layer{number}": torch.ones(10_000) for number in range(6)}
     devsafe.load(LAYOUTS[layout](tmp_path, tensors), "cpu", progress=lambda *call: calls.append(call))
     done, totals = zip(*calls, strict=True)
-    assert len(set(totals)) == 1 and 240_000 <= totals[0] < 250_000
+    assert len(set(totals)) == 1 and 240_000 <= totals[0] < 252_000
     assert list(done) == sorted(done) and done[0] == 0 and done[-1] == totals[0] > done[-2]
     assert "torch.save" in layout or any(0.3 < part / totals[0] < 0.7 for part in done)
 

@@ -1,6 +1,9 @@
 import argparse
 import json
+import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,16 +12,10 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import devsafe
-from tests.checkpoints import INDEX, LAYOUTS, weights, write_shards
+from tests.checkpoints import INDEX, LAYOUTS, OLD, refusal, weights, write_shards
 
-FILES = ["safetensors", "torch.save", "old torch.save"]
+FILES = ["safetensors", "torch.save", *OLD]
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 352824413\n"
-
-
-def refusal(path, **options):
-    with pytest.raises(devsafe.CheckpointError) as caught:
-        devsafe.load(path, "cpu", **options)
-    return str(caught.value)
 
 
 @given(st.sampled_from(FILES), st.floats(0, 1, exclude_max=True))
@@ -66,6 +63,20 @@ def test_every_missing_shard_is_named(tmp_path):
     assert f"missing: {shards[0].name!r}, {shards[2].name!r}" in refusal(index)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, file names are always Unicode")
+def test_a_shard_that_the_locale_cannot_spell(tmp_path):
+    save_file(weights(), tmp_path / "modèle.safetensors")
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"mask": "modèle.safetensors"}}))
+    program = f"import devsafe; devsafe.load({str(tmp_path / INDEX)!r}, 'cpu')"
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, timeout=120)
+    assert b"This locale cannot spell them: set PYTHONUTF8=1" in done.stderr
+
+
+def test_a_key_that_is_like_no_other_gets_a_list(tmp_path):
+    assert "has no key '???'. It has '" in refusal(LAYOUTS["safetensors"](tmp_path, weights()), keys="???")
+
+
 @pytest.mark.parametrize("left", [1, 3])
 def test_shards_without_their_index_are_not_taken_for_a_model(tmp_path, left):
     index, shards = write_shards(tmp_path, weights())
@@ -106,6 +117,7 @@ def test_an_index_cannot_point_outside_its_folder(tmp_path, name):
         ('{"weight_map": {"a": null}}', 'no "weight_map"'),
         ('{"weight_map": {"a": ""}}', "missing"),
         ('{"weight_map": {"a": "x\\u0000"}}', "missing"),
+        ('// edited\n{"weight_map": {"a": "x"}}', "not a valid index: Expecting value: line 1"),
         ("[]", 'no "weight_map"'),
     ],
 )

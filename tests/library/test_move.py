@@ -16,7 +16,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tensordict import TensorDict, lazy_stack, tensorclass
+from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack, tensorclass
 from torch.nn.utils.rnn import pack_sequence
 from transformers import BatchEncoding
 from transformers.modeling_outputs import CausalLMOutput
@@ -281,10 +281,11 @@ def nested(depth):
     return functools.reduce(lambda inner, _: [inner], range(depth), torch.ones(1))
 
 
-def test_nesting_has_a_stated_limit():
-    check_device(move(nested(200), "meta"), "meta")
-    with pytest.raises(DevsafeError, match="more than 200 levels"):
-        move(nested(201), "meta")
+def test_nesting_has_no_limit():
+    moved = move(nested(5000), "meta")
+    for _ in range(5000):
+        (moved,) = moved
+    assert moved.is_meta
 
 
 class Handle(Plain):
@@ -365,7 +366,7 @@ def test_packed_sequence_keeps_its_batch_sizes_on_the_host():
 def test_tensordict_moves_its_ragged_entries_and_keeps_its_metadata():
     batch = TensorDict(x=torch.ones(2), inner={"y": torch.ones(2)}, batch_size=[2], names=["n"], device="cpu")
     batch.set_non_tensor("ragged", [torch.ones(1), torch.ones(2)])
-    batch["stacked"] = [torch.ones(1), torch.ones(2)]
+    batch["stacked"] = NonTensorStack(NonTensorData(torch.ones(1)), NonTensorData(torch.ones(2)))
     batch["prompts"] = ["a", "b"]
 
     moved = move(batch.lock_(), "meta")

@@ -1,5 +1,6 @@
 import os
 import re
+import warnings
 
 import pytest
 import torch
@@ -25,6 +26,11 @@ LAUNCHERS = [
     "PMI_LOCAL_RANK",
     SLURM,
 ]
+
+
+def job(rank, size, **others):
+    return {"RANK": str(rank), "WORLD_SIZE": str(size), **others}
+
 
 # name: backend, environment, Ray's ids, answer. The machine has six devices.
 # The answer is an index, "cpu", or a list of what the error must name.
@@ -100,6 +106,22 @@ CASES = {
     "intel selector for all": ("xpu", {ONEAPI: "level_zero:gpu", RANK: "3"}, None, 3),
     "gaudi module ids": ("hpu", {"HABANA_VISIBLE_MODULES": "6,7", RANK: "1"}, None, 1),
     "cambricon under ray": ("mlu", {"CN_VISIBLE_DEVICES": "3"}, ["3"], 0),
+    "a range": ("cuda", {CUDA: "0-3", RANK: "3"}, None, [f"{CUDA}='0-3'", "0,1,2,3"]),
+    "cut to one at a card that is not there": ("cuda", {CUDA: "0,7", SLURM: "1"}, None, [CUDA]),
+    "UUIDs with a space": ("cuda", {CUDA: "GPU-3f, GPU-c0", RANK: "1"}, None, [CUDA]),
+    "a mask of one's own with a comma": ("cuda", {CUDA: "3,\r", RANK: "3"}, None, 0),
+    "rocr binds under a mask for the job": ("rocm", {ROCR: "3", HIP: "0,1,2,3", RANK: "3"}, None, 0),
+    "a tile of one's own": ("xpu", {ZE: "1.1", RANK: "3"}, None, 0),
+    "a selector of one's own": ("xpu", {ONEAPI: "level_zero:3", RANK: "3"}, None, 0),
+    "no launcher, one node": ("cuda", job(3, 4, MASTER_ADDR="127.0.0.1"), None, 3),
+    "no launcher, too many": ("cuda", job(6, 8, MASTER_ADDR="localhost"), None, ["rank 6 of 8", "at most 6"]),
+    "no launcher, rank 0": ("cuda", job(0, 4), None, 0),
+    "no launcher, alone": ("cuda", job(0, 1), None, 0),
+    "no launcher, four per node": ("cuda", job(6, 8, LOCAL_WORLD_SIZE="4"), None, 2),
+    "no launcher, one per node": ("cuda", job(3, 4, NNODES="4"), None, 0),
+    "no launcher, a mask of one's own": ("cuda", job(3, 4) | {CUDA: "3"}, None, 0),
+    "no launcher, a range": ("cuda", job(3, 4) | {CUDA: "0-3"}, None, [CUDA, "rank 3 of 4"]),
+    "the local rank that is advised": ("cuda", job(5, 8, LOCAL_RANK="1"), None, 1),
     "cpu backend": ("cpu", {RANK: "3", CUDA: "0,1"}, None, "cpu"),
 }
 
@@ -123,6 +145,66 @@ def test_rank_cases(backend, env, ray_ids, answer):
 def test_a_launcher_beats_those_around_it(position):
     choice = ask(dict.fromkeys(LAUNCHERS[position:], "1") | {LAUNCHERS[position]: "4"})
     assert choice.device.index == 4 and f" {LAUNCHERS[position]}=4" in choice.reason
+
+
+@pytest.mark.parametrize("env", [job(1, 4, MASTER_ADDR="node0"), job(1, 4)])
+def test_a_rank_that_may_be_alone_on_its_node_gets_the_first_card_and_a_warning(env):
+    with pytest.warns(UserWarning, match=f"rank 1 of 4 .*cannot tell.*same device.*{RANK}") as caught:
+        assert ask(env).device.index == 0
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        assert ask(env | {RANK: "0"}).device.index == 0
+
+
+def slurm_cards(binding, masks, **env):
+    """The physical card of each task, given the cards that Slurm shows to each."""
+    cards = []
+    for task, mask in enumerate(masks):
+        variables = {SLURM: str(task), BIND: f"gres/gpu:{binding}", CUDA: ",".join(map(str, mask)), **env}
+        cards.append(mask[ask(variables, count=8).device.index])
+    return cards
+
+
+LOW, HIGH = [0, 1, 2, 3], [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("binding", "masks", "cards"),
+    [
+        ("mask:0x0f*4,0xf0*4", [LOW] * 4 + [HIGH] * 4, [0, 1, 2, 3, 4, 5, 6, 7]),
+        ("verbose,mask_gpu:0xF0*4,0x0F*4", [HIGH] * 4 + [LOW] * 4, [4, 5, 6, 7, 0, 1, 2, 3]),
+        ("mask_gpu:f,f0", [LOW, HIGH] * 4, [0, 4, 1, 5, 2, 6, 3, 7]),
+        ("mask:0x3,0x6,0xc", [[0, 1], [1, 2], [2, 3]], [0, 1, 2]),
+        ("mask:0x3*2,0x6", [[0, 1], [0, 1], [1, 2]], [0, 1, 2]),
+    ],
+)
+def test_slurm_tasks_that_share_a_mask_get_a_card_each(binding, masks, cards):
+    assert slurm_cards(binding, masks) == cards
+
+
+def test_more_slurm_tasks_than_their_mask_has_cards():
+    with pytest.raises(DeviceResolutionError, match=r"mask:0x3\*3.*SLURM_LOCALID=2 is beyond"):
+        slurm_cards("mask:0x3*3", [[0, 1]] * 3)
+
+
+@pytest.mark.parametrize("sockets", [[0] * 4 + [1] * 4, [0, 1] * 4], ids=["in blocks", "in turn"])
+def test_slurm_tasks_that_see_their_sockets_cards_get_one_each(sockets):
+    cores = [16 * socket + sockets[:task].count(socket) for task, socket in enumerate(sockets)]
+    masks = [[LOW, HIGH][socket] for socket in sockets]
+    with warnings.catch_warnings(action="ignore"):
+        cards = slurm_cards("closest", masks, SLURM_CPU_BIND_LIST=",".join(hex(1 << core) for core in cores))
+    assert sorted(cards) == LOW + HIGH
+
+
+def test_slurm_tasks_that_are_all_closest_to_every_card_get_one_each():
+    cores = ",".join(hex(1 << core) for core in (0, 16, 1, 17))
+    assert sorted(slurm_cards("closest", [LOW] * 4, SLURM_CPU_BIND_LIST=cores)) == LOW
+
+
+def test_without_slurms_list_of_cores_a_wrapped_task_is_warned():
+    with pytest.warns(UserWarning, match="--gpus-per-task=1") as caught:
+        assert slurm_cards("closest", [LOW] * 4 + [HIGH] * 4) == LOW + HIGH
+    assert len(caught) == 4
 
 
 def test_two_ray_groups_on_one_node_get_different_cards():
@@ -189,6 +271,25 @@ def test_ranks_never_share_a_card(order, size, launcher):
     assert [ask(env | {launcher: str(rank)}, count=8).device.index for rank in range(size)] == [*range(size)]
     with pytest.raises(DeviceResolutionError, match=launcher):
         ask(env | {launcher: str(size)}, count=8)
+
+
+MASKS = [("cuda", CUDA), ("rocm", HIP), ("rocm", ROCR), ("rocm", CUDA), ("npu", ASCEND), ("xpu", ZE)]
+MASKS += [("hpu", "HABANA_VISIBLE_MODULES"), ("mlu", "MLU_VISIBLE_DEVICES"), ("musa", "MUSA_VISIBLE_DEVICES")]
+separators = st.sampled_from([",", ", ", " ", ";", "-", ":", "..", ",,", "\uff0c", "/", "\n", ",x", ",-1,"])
+
+
+@pytest.mark.parametrize(("backend", "variable"), MASKS)
+@given(st.lists(separators, min_size=1, max_size=3), st.sampled_from([*LAUNCHERS, "RANK"]))
+def test_no_mistyped_list_puts_two_ranks_on_one_card(backend, variable, between, launcher):
+    mask = "0" + "".join(f"{separator}{number}" for number, separator in enumerate(between, 1))
+    indices = []
+    for rank in range(len(between) + 1):
+        env = {variable: mask, launcher: str(rank), "WORLD_SIZE": "4", "MASTER_ADDR": "localhost"}
+        try:
+            indices.append(ask(env, backend).device.index)
+        except DeviceResolutionError as error:
+            assert variable in str(error) and set(between) != {","}
+    assert indices == list(range(len(indices)))
 
 
 @given(st.permutations(range(8)), st.sets(st.integers(0, 7), min_size=1))

@@ -5,8 +5,8 @@ import dataclasses
 import gc
 import os
 import pickle
-import sys
 import threading
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -18,10 +18,10 @@ from torch.nn.utils.rnn import pack_sequence
 
 from devsafe import DevsafeError, PeerGoneError, check_device, share
 from tests import receivers
+from tests.library.weights import posix
 from tests.processes import run_script
 from tests.receivers import own_files, read, running
 
-posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows keeps the name of a mapped file")
 every_transport = pytest.mark.parametrize("transport", ["auto", "host", "copy"])
 SIZE = 10_000
 EXPECTED = {"x": ("cpu", list(range(SIZE)))}
@@ -87,7 +87,7 @@ def test_auto_outlives_its_sender_in_a_plain_pickle(tmp_path):
     assert auto == copy == EXPECTED
     assert isinstance(host, PeerGoneError)
     assert 'transport="copy"' in str(host)
-    assert not list(tmp_path.glob("devsafe-*"))
+    assert receivers.eventually(lambda: not list(tmp_path.glob("devsafe-*")))
 
 
 def test_a_parcel_that_has_arrived_outlives_its_sender():
@@ -110,7 +110,66 @@ def test_a_sender_that_exits_before_its_parcel_arrives():
     with running(receivers.send_and_wait, SIZE, pipe_first=True) as (sender, pipe):
         pipe.send("exit")
         sender.join()
-        parcel = pipe.recv()
+        assert read(pipe.recv()) == EXPECTED
+
+
+QUEUED = """
+    import gc, multiprocessing, os, sys, torch, devsafe
+    from tests.receivers import eventually
+
+    def files():
+        return [name for name in os.listdir() if name.startswith("devsafe-")]
+
+    def produce(put):
+        for number in range(3):
+            put(devsafe.share(torch.full((5000,), number)))
+
+    def finished(put):
+        producer = context.Process(target=produce, args=(put,))
+        producer.start()
+        producer.join()
+        assert producer.exitcode == 0
+
+    if __name__ == "__main__":
+        from devsafe._ipc._regions import sweep
+
+        context = multiprocessing.get_context("METHOD")
+        for make in context.Queue, context.SimpleQueue:
+            queue = make()
+            finished(queue.put)
+            sweep()
+            assert [queue.get().open()[0] for _ in range(3)] == [0, 1, 2]
+            assert eventually(lambda: not files())
+
+        # A queue that is dropped unread, as a DataLoader's is when a loop breaks off.
+        queue = context.Queue()
+        finished(queue.put)
+        assert files()
+        del queue
+        gc.collect()
+        # Only Linux tells a pipe that was closed unread from one that was emptied.
+        assert sys.platform != "linux" or eventually(lambda: not files())
+
+        # And a pipe that is still unread when the program ends.
+        ours, theirs = context.Pipe()
+        finished(theirs.send)
+        assert ours.recv().open()[0] == 0 and files()
+"""
+
+
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=posix), "spawn"])
+def test_queued_parcels_outlive_their_producer_and_leak_nothing(tmp_path, method):
+    run_script(
+        tmp_path, QUEUED.replace("METHOD", method), cwd=tmp_path, env={"DEVSAFE_SHM_DIR": str(tmp_path)}
+    )
+    assert receivers.eventually(lambda: not list(tmp_path.glob("devsafe-*")))
+
+
+def test_a_parcel_whose_memory_is_gone():
+    parcel = receivers.make(SIZE, "cpu", "host")
+    message = pickle.dumps(parcel)
+    parcel.close()
+    parcel = pickle.loads(message)
     with pytest.raises(PeerGoneError, match="sender has exited"):
         parcel.open()
     assert isinstance(read(pickle.loads(pickle.dumps(parcel))), PeerGoneError)
@@ -118,7 +177,7 @@ def test_a_sender_that_exits_before_its_parcel_arrives():
 
 def test_the_next_sender_sweeps_what_a_killed_one_left():
     """vllm#51579"""
-    from devsafe._shared_memory import folder
+    from devsafe._ipc._regions import folder
 
     alive = receivers.make(SIZE)
     with running(receivers.send_and_wait, SIZE, pipe_first=True) as (_, pipe):
@@ -135,7 +194,6 @@ def test_the_next_sender_sweeps_what_a_killed_one_left():
     assert read(alive) == EXPECTED
 
 
-@posix
 @pytest.mark.parametrize("receiver", [read, repr, None])
 def test_nothing_accumulates_over_100_rounds(pool, receiver):
     """verl#6958, whether the parcel is opened, only received, or never sent."""
@@ -161,7 +219,6 @@ def test_descriptors_grow_with_neither_tensors_nor_parcels(pool):
     assert receivers.descriptors() <= before
 
 
-@posix
 def test_close_cancels_what_has_not_arrived():
     parcel = receivers.make(SIZE, "cpu", "host")
     arrived, lost = pickle.loads(pickle.dumps(parcel)), pickle.dumps(parcel)
@@ -248,6 +305,31 @@ def test_tied_weights_travel_once_and_stay_tied():
     assert copy[0].weight is copy[1].weight
     assert (type(copy[0].weight), copy[0].weight.requires_grad) == (torch.nn.Parameter, True)
     assert copy[0].weight.equal(model[0].weight)
+
+
+def test_empty_tensors_stay_distinct():
+    empty = torch.zeros(0)
+    first, second, again = round_trip([empty, torch.zeros(0), empty])
+    first.resize_(2).fill_(1)
+    second.resize_(2).fill_(2)
+    assert (first.tolist(), second.tolist(), again is first) == ([1, 1], [2, 2], True)
+
+
+def test_open_places_the_tensors_that_an_object_serialises_by_itself():
+    generator = torch.Generator().manual_seed(3)
+    batch = [receivers.SavesItself(TensorDict(x=torch.ones(2), device="cpu")), generator]
+    hidden, copy = round_trip(batch, "meta")
+    assert hidden.batch["x"].is_meta and hidden.batch.device.type == "meta"
+    assert torch.rand(2, generator=copy).equal(torch.rand(2, generator=generator))
+
+
+def test_closing_held_parcels_does_not_list_them_all_each_time(monkeypatch):
+    parcels, listed, listdir = [receivers.make(10, "cpu", "host") for _ in range(200)], [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listed.extend(names := listdir(path)) or names)
+    for parcel in parcels:
+        ForkingPickler.dumps(parcel)
+        parcel.close()
+    assert len(listed) <= len(parcels) and not own_files()
 
 
 def test_a_view_neither_sends_nor_keeps_the_rest():

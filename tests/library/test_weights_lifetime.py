@@ -4,21 +4,21 @@ import gc
 import json
 import os
 import pickle
-import shutil
 import signal
-import subprocess
 import sys
 import threading
 import time
+import traceback
 
 import psutil
 import pytest
 import torch
 
 from devsafe import DevsafeError, PeerGoneError, SharedMemoryError, WeightPublisher, WeightSubscriber
-from devsafe import _shared_memory as shared_memory
-from tests.library.weights import Counted, child, fill, held, posix, receive, slots, step
-from tests.processes import environment, run_script
+from devsafe._ipc import _system
+from tests.library.tmpfs import linux, run_in_tmpfs
+from tests.library.weights import Counted, child, fill, held, posix, receive, slots, step, until
+from tests.processes import run_script
 
 pytestmark = pytest.mark.usefixtures("shm_folder")
 
@@ -75,15 +75,16 @@ def test_an_unrelated_program_joins_by_name(tmp_path):
             left_open = devsafe.WeightPublisher(target, name="left open")
         """
         assert run_script(tmp_path, source).stdout == "1 [0, 1, 2]\n"
-    assert sys.platform == "win32" or not os.listdir(tmp_path / "shm")
+    del publisher
+    until(lambda: not os.listdir(tmp_path / "shm"))
 
 
 @pytest.mark.parametrize("futex", [True, False])
 def test_a_waiting_subscriber_sleeps_and_is_woken(futex, monkeypatch):
     if not futex:
-        monkeypatch.setattr(shared_memory, "_FUTEX", None)  # As on macOS and Windows.
+        monkeypatch.setattr(_system, "_FUTEX", None)  # As on macOS and Windows.
     # With no liveness check due, only the publisher can end the wait.
-    monkeypatch.setattr("devsafe._weights._channel._LIVENESS_SECONDS", 1000)
+    monkeypatch.setattr("devsafe._weights._reader._LIVENESS_SECONDS", 1000)
     with WeightPublisher(Counted()) as publisher, WeightSubscriber(publisher.name, Counted()) as subscriber:
         before = time.thread_time()
         assert subscriber.pull(timeout=0.5) is None
@@ -182,7 +183,7 @@ def test_a_subscriber_stuck_inside_pull_costs_one_slot_for_a_while(fate, shm_fol
                 assert ask(pipe) == (1, 1)
         for _ in range(50):
             step(publisher, model)
-        assert len(slots(shm_folder)) == 2
+        until(lambda: len(slots(shm_folder)) == 2)
 
 
 def test_without_copy_a_version_stays_for_as_long_as_any_tensor_points_at_it(shm_folder):
@@ -284,7 +285,10 @@ def interrupted(call, line):
     def trace(frame, event, _):
         nonlocal line
         if event == "line" and (line := line - 1) == 0:
-            raise KeyboardInterrupt
+            # Python itself swallows whatever is raised in a finalizer.
+            if all(up.f_code.co_name != "__del__" for up, _ in traceback.walk_stack(frame)):
+                raise KeyboardInterrupt
+            line = 1
         return trace if frame.f_globals["__name__"].startswith("devsafe._") else None
 
     # A trace can also raise between a `with` body and its exit, so only this thread may use the object again.
@@ -452,12 +456,9 @@ assert holders[0].pull() == 4 and publisher.publish() == 5
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="mounts a tmpfs in a namespace of its own")
-def test_a_containers_64_mb(shm_folder):
-    script = 'mount -t tmpfs -o size=64m tmpfs "$DEVSAFE_SHM_DIR" && exec "$0" -c "$1"'
-    command = [shutil.which("unshare"), "-rm", "sh", "-c", script, sys.executable, IN_64_MB]
-    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr
+@linux
+def test_a_containers_64_mb():
+    run_in_tmpfs(IN_64_MB)
 
 
 @posix
@@ -465,7 +466,7 @@ def test_files_are_private_and_the_manifest_is_json(shm_folder):
     with WeightPublisher({"w": torch.ones(2)}):
         assert {file.stat().st_mode & 0o777 for file in shm_folder.iterdir()} == {0o600}
         head = next(file for file in shm_folder.iterdir() if not file.suffix)
-        assert json.loads(head.read_bytes()[64:])["tensors"] == [[["w"], "float32", [2], 0, 8]]
+        assert json.loads(head.read_bytes()[64:])["tensors"] == [["w", "w", "float32", [2], 0]]
 
 
 def test_another_format_is_refused(shm_folder):

@@ -303,6 +303,7 @@ def test_a_mapping_of_a_module_updates_the_module(view, copying):
     assert_same(first, third)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 def test_torchscript_modules():
     source, target = torch.jit.script(network()), torch.jit.script(network())
@@ -361,7 +362,7 @@ def test_verify_names_each_tensor_that_differs(copying):
     assert names == ["embed.weight", "head.weight", "layers.2.bias", "_extra_state"]
 
 
-def test_wrappers_keep_the_keys_and_shards_are_refused(tmp_path):
+def test_wrappers_keep_the_keys_and_fsdp1_is_refused(tmp_path):
     run_script(
         tmp_path,
         f"""
@@ -380,9 +381,8 @@ def test_wrappers_keep_the_keys_and_shards_are_refused(tmp_path):
         sync(torch.compile(source, backend="eager").state_dict(), target)
 
         sharded = fully_shard(make(), mesh=dist.init_device_mesh("cpu", (1,)))
-        for model in sharded, FullyShardedDataParallel(make(), device_id=torch.device("cpu")):
-            with pytest.raises(DevsafeError, match="sharded.*full_tensor"):
-                WeightPublisher(model)
+        with pytest.raises(DevsafeError, match="sharded by FSDP1. Give the publisher a function"):
+            WeightPublisher(FullyShardedDataParallel(make(), device_id=torch.device("cpu")))
         gathered = {{key: value.full_tensor() for key, value in sharded.state_dict().items()}}
         sync(gathered, target)
         assert torch.equal(gathered["0.weight"], target[0].weight)

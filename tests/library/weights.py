@@ -68,13 +68,18 @@ def until(condition, seconds=30):
         time.sleep(0.002)
 
 
+def is_emptied(folder):
+    """While its files may still be in use, which on Windows keeps them there. test_systems.py covers that."""
+    return sys.platform == "win32" or not os.listdir(folder)
+
+
 def slots(folder):
     return [file for file in os.listdir(folder) if "." in file]
 
 
 # A fork server has torch loaded already, and its children share nothing with the test's process.
 CONTEXT = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-CONTEXT.set_forkserver_preload(["tests.library.weights"])
+CONTEXT.set_forkserver_preload(["tests.library.weights", "torch.distributed.tensor"])
 
 
 def _enter(folder, function, *arguments):

@@ -14,14 +14,16 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from devsafe import _torch_private
-from devsafe._devices import DeviceLike, existing
-from devsafe._sharing import _cards
+from devsafe._backend import DeviceLike, existing
+from devsafe._ipc import TRIAL_VARIABLE, _system
+from devsafe._ipc._cards import SendersCard
 
 _FORMAT = 1
 _TIMEOUT_SECONDS = 180
@@ -32,6 +34,7 @@ _ALLOCATOR_VARIABLES = ("_ALLOC_CONF", "_MEMORY_CACHING")
 class IpcVerdict(NamedTuple):
     works: bool
     reason: str
+    conclusive: bool = True  # False if the trial could not be carried out
 
 
 _verdicts: dict[str, IpcVerdict] = {}
@@ -40,7 +43,7 @@ _lock = threading.Lock()
 
 def probe_ipc(device: DeviceLike, *, fresh: bool = False) -> IpcVerdict:
     """Whether another process can open handles to `device`, and why. `fresh` ignores a remembered answer."""
-    card = _cards.describe(existing(device))
+    card = SendersCard.of(existing(device))
     if not _torch_private.has_handles(card.device.type):
         return IpcVerdict(False, f"torch has no device handles for {card.device.type}")
     if card.uuid is None:
@@ -49,9 +52,19 @@ def probe_ipc(device: DeviceLike, *, fresh: bool = False) -> IpcVerdict:
         )
     key = hashlib.sha256(json.dumps(_circumstances(card)).encode()).hexdigest()[:32]
     with _lock:
-        if fresh or key not in _verdicts:
-            _verdicts[key] = (None if fresh else _recall(key)) or _probe(card, key)
+        if fresh:
+            _verdicts[key] = _probe(card, key)
+        elif key not in _verdicts:
+            _verdicts[key] = _recall(key) or _probe(card, key)
         return _verdicts[key]
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+_system.after_fork(_after_fork)
 
 
 def allocator_settings() -> dict[str, str]:
@@ -62,7 +75,7 @@ def allocator_settings() -> dict[str, str]:
     return dict(sorted(settings.items()))
 
 
-def _circumstances(card: _cards.Card) -> list[Any]:
+def _circumstances(card: SendersCard) -> list[Any]:
     """What can change the answer. A new driver comes with a reboot, a container with namespaces."""
     found = [_FORMAT, card.uuid, torch.__version__, allocator_settings(), platform.node(), platform.release()]
     for path in (
@@ -99,7 +112,7 @@ def _remember(key: str, verdict: IpcVerdict) -> None:
     with contextlib.suppress(OSError):  # With a read-only home, each process probes for itself.
         _path(key).parent.mkdir(parents=True, exist_ok=True)
         draft = _path(key).with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps({"format": _FORMAT, **verdict._asdict()}))
+        draft.write_text(json.dumps({"format": _FORMAT, "works": verdict.works, "reason": verdict.reason}))
         draft.replace(_path(key))
 
 
@@ -107,35 +120,38 @@ class _NoAnswer(Exception):
     """The probe could not be carried out, which says nothing about IPC."""
 
 
-def _probe(card: _cards.Card, key: str) -> IpcVerdict:
+def _probe(card: SendersCard, key: str) -> IpcVerdict:
     try:
         with contextlib.ExitStack() as stack:
             exporter, importer = (_Child(stack, role) for role in ("exporter", "importer"))
             failure = _converse(exporter, importer, card)
     except (_NoAnswer, OSError) as error:
-        return IpcVerdict(False, f"the probe could not run: {error}")
+        return IpcVerdict(False, f"the probe could not run: {error}", conclusive=False)
     settings = " ".join(f"{name}={value}" for name, value in allocator_settings().items())
-    failure = f"{failure} (with {settings})" if failure and settings else failure
+    if failure and settings:
+        failure += f" (with {settings})"
     verdict = IpcVerdict(not failure, failure or "a tensor crossed between two processes intact")
     _remember(key, verdict)
     return verdict
 
 
-def _converse(exporter: "_Child", importer: "_Child", card: _cards.Card) -> str:
+def _converse(exporter: "_Child", importer: "_Child", card: SendersCard) -> str:
     """What went wrong, or nothing."""
     for child in (exporter, importer):
-        succeeded, answer = child.ask("_prepare", card)
+        succeeded, answer = child.ask(_prepare, card)
         if not succeeded:
             raise _NoAnswer(answer)
-    succeeded, handle = exporter.ask("_export")
+    succeeded, handle = exporter.ask(_export)
     if not succeeded:
         return f"exporting a handle failed: {handle}"
-    succeeded, arrived = importer.ask("_import", handle)
+    succeeded, arrived = importer.ask(_import, handle)
     if not succeeded:
         return f"opening a handle in another process failed: {arrived}"
-    if exporter.ask("_is_intact") != (True, True):
+    if exporter.ask(_is_intact) != (True, True):
         return "exporting a handle damaged the exporter's tensors"
-    return "" if arrived else "a tensor that was sent by handle arrived with wrong values"
+    if not arrived:
+        return "a tensor that was sent by handle arrived with wrong values"
+    return ""
 
 
 class _Child:
@@ -155,14 +171,14 @@ class _Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env={**os.environ, **allocator_settings()},
+            env={**os.environ, **allocator_settings(), TRIAL_VARIABLE: "1"},
         )
         timer = threading.Timer(_TIMEOUT_SECONDS, self._process.kill)
         timer.start()
         stack.callback(timer.cancel)
         stack.callback(self._process.communicate)
 
-    def ask(self, step: str, *arguments: Any) -> tuple[bool, Any]:
+    def ask(self, step: Callable[..., Any], *arguments: Any) -> tuple[bool, Any]:
         try:
             pickle.dump((step, arguments), self._process.stdin)
             self._process.stdin.flush()
@@ -180,7 +196,7 @@ def _serve(replies: Any) -> None:
         while True:
             step, arguments = pickle.load(sys.stdin.buffer)
             try:
-                reply = True, globals()[step](state, *arguments)
+                reply = True, step(state, *arguments)
             except (RuntimeError, AssertionError) as error:
                 reply = False, str(error).strip().partition("\n")[0]
             pickle.dump(reply, replies)
@@ -191,16 +207,16 @@ def _pattern() -> torch.Tensor:
     return (torch.arange(_SIZE) % 255 + 1).to(torch.uint8)
 
 
-def _prepare(state: list[torch.Tensor], card: _cards.Card) -> None:
-    device = _cards.find(card)
+def _prepare(state: list[torch.Tensor], card: SendersCard) -> None:
+    device = card.find()
     if device is None:
-        raise RuntimeError(_cards.why_not_found(card))
+        raise RuntimeError(card.why_not_found())
     # The neighbours share an allocator segment with the tensor in the middle.
     state += [_pattern().to(device) for _ in range(3)]
 
 
 def _export(state: list[torch.Tensor]) -> Any:
-    return _torch_private.export_handle(state[1])  # devsafe: ignore[unsafe-export]
+    return _torch_private.export_handle(state[1])
 
 
 def _import(state: list[torch.Tensor], handle: Any) -> bool:

@@ -1,0 +1,43 @@
+"""Finds, in a receiver, the physical card that a tensor was on in its sender."""
+
+import os
+from typing import NamedTuple, Self
+
+import torch
+
+from devsafe import _backend
+
+
+class SendersCard(NamedTuple):
+    """A device as its sender saw it."""
+
+    device: torch.device
+    uuid: str | None
+    mask: str  # the sender's CUDA_VISIBLE_DEVICES and its kin, for messages
+
+    @classmethod
+    def of(cls, device: torch.device) -> Self:
+        if not _backend.is_card(device):
+            return cls(device, None, "")
+        return cls(device, _backend.device_id(device), _mask())
+
+    def find(self) -> torch.device | None:
+        """This process's name for the card. None if it is hidden or cannot be told from the others."""
+        if not _backend.is_card(self.device):
+            return self.device
+        for card in _backend.visible(self.device.type):
+            if _backend.is_only_card(card) or (self.uuid and _backend.device_id(card) == self.uuid):
+                return card
+        return None
+
+    def why_not_found(self) -> str:
+        identity = f"card {self.uuid}" if self.uuid else "a card with no known UUID"
+        return (
+            f"The sender's {self.device} is {identity}, under {self.mask}. "
+            f"This process, under {_mask()}, has no card that matches."
+        )
+
+
+def _mask() -> str:
+    names = sorted(name for name in os.environ if name.endswith(("_VISIBLE_DEVICES", "_AFFINITY_MASK")))
+    return " ".join(f"{name}={os.environ[name]}" for name in names) or "no visibility mask"

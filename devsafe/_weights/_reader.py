@@ -1,0 +1,158 @@
+"""The end of a channel that takes versions. `_channel.py` states the protocol."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+
+from devsafe._errors import DevsafeError, PeerGoneError, SharedMemoryError
+from devsafe._ipc import _handles, _regions
+from devsafe._ipc._regions import Region
+from devsafe._weights import _channel
+from devsafe._weights._channel import APPENDED, FORMAT, PULLED, RETIRED, SLOT, VERSION, Head, Slot
+
+_LIVENESS_SECONDS = 0.25
+# The number under which a reader knows the last version that has been appended to the head.
+_APPENDED_SLOT = -1
+
+
+class Reader:
+    def __init__(self, name: str, timeout: float | None) -> None:
+        self._name = name
+        self._slots: dict[int, Slot] = {}
+        self._stopped = False
+        deadline = _deadline(timeout)
+        while not (head := _open_head(name)):
+            if time.monotonic() >= deadline:
+                raise PeerGoneError(
+                    f"No publisher called {name!r} is running for this user in {_regions.folder()}. "
+                    "Pass the publisher's .name, and timeout= to wait for it to start."
+                )
+            time.sleep(0.05)
+        self._head = head
+        if head.words[FORMAT] != _channel.THIS_FORMAT:
+            raise DevsafeError(
+                f"Publisher {name!r} runs another release of devsafe. Use one in both processes."
+            )
+        self.manifest = _channel.read_manifest(head)
+        if self.manifest.card:
+            _handles.locate(self.manifest.card)
+        head.attach_slots(self._slots, self.manifest.card)
+
+    def pin_from(
+        self, least: int, timeout: float | None, get_ready: Callable[[], object] = bool
+    ) -> Slot | None:
+        """Wait for version `least` or a later one, and pin it. The caller must call `unpin`, come what may.
+
+        `get_ready` is called when a version has been begun.
+        """
+        head, deadline = self._head, _deadline(timeout)
+        while not self._stopped:
+            seen = head.words[VERSION]
+            if seen >= least and (slot := self._pin_latest(least)):
+                return slot
+            if not head.region.owner_alive():
+                # It may have published, or appended its last version, since the attempt above.
+                if slot := self._pin_latest(least):
+                    return slot
+                raise PeerGoneError(f"Publisher {self._name!r} has closed or died.")
+            left = deadline - time.monotonic()
+            if head.words[VERSION] == seen:
+                if left <= 0:
+                    break
+                is_woken = head.region.wait(seen, min(left, _LIVENESS_SECONDS))
+                if is_woken and head.words[VERSION] == seen:
+                    get_ready()
+        return None
+
+    def _pin_latest(self, least: int) -> Slot | None:
+        slot = self._latest()
+        # The appended version is never rewritten, and its file may still be under the writer's lock.
+        if slot and (self._is_appended(slot) or slot.region.try_lock(exclusive=False)):
+            if slot.version >= least and self.is_readable(slot):
+                slot.words[PULLED] = True
+                return slot
+            slot.region.unlock()
+        return None
+
+    def _latest(self) -> Slot | None:
+        head = self._head
+        if len(self._slots) > len(_channel.FIRST_SLOTS):
+            self._drop([number for number, slot in self._slots.items() if slot.words[RETIRED]])
+        if start := head.words[APPENDED]:
+            if _APPENDED_SLOT not in self._slots:
+                self._slots[_APPENDED_SLOT] = Slot(head.region.again(), None, start)
+            return self._slots[_APPENDED_SLOT]
+        number = head.words[SLOT]
+        if number and number not in self._slots:
+            head.attach_slots(self._slots, self.manifest.card)
+            missing = number not in self._slots and number == head.words[SLOT]
+            if missing and not head.words[APPENDED] and head.region.owner_alive():
+                raise SharedMemoryError(
+                    f"Something removed the files of publisher {self._name!r} from {_regions.folder()}. "
+                    "systemd does so at logout unless RemoveIPC=no. Restart the publisher."
+                )
+        return self._slots.get(number)
+
+    def _is_appended(self, slot: Slot) -> bool:
+        return slot is self._slots.get(_APPENDED_SLOT)
+
+    def is_readable(self, slot: Slot) -> bool:
+        """Whether a pinned slot's memory is sure to be there. That on a card ends with its writer."""
+        return slot.card is None or self._head.region.owner_alive()
+
+    def pin_again(self, version: int) -> Slot | None:
+        """Pin `version` if its slot has not been reused. The caller must call `unpin`."""
+        last = self._head.words[APPENDED] and self._latest()
+        if last and last.version == version:
+            return last
+        for slot in self._slots.values():
+            pinned = slot.version == version and slot.region.try_lock(exclusive=False)
+            if pinned and slot.version == version and self.is_readable(slot):
+                return slot
+        return None
+
+    def unpin(self) -> None:
+        for slot in self._slots.values():
+            slot.region.unlock()
+
+    def forget_before(self, version: int) -> None:
+        """Let go of an ended writer's memory, so that its successor has room."""
+        _channel.bury_the_dead()
+        self._drop([n for n, slot in self._slots.items() if slot.card or slot.version < max(version, 1)])
+
+    def _drop(self, numbers: list[int]) -> None:
+        for number in numbers:
+            slot = self._slots.pop(number)
+            slot.release_memory()
+            slot.region.close()
+
+    def stop(self) -> None:
+        """End a wait in another thread, and any later one."""
+        self._stopped = True
+        self._head.region.wake()
+
+    def close(self) -> None:
+        self._drop(list(self._slots))
+        # On Windows, a writer that has ended could not remove the files that this reader had mapped.
+        if not self._head.region.owner_alive():
+            with contextlib.suppress(SharedMemoryError):
+                _channel.bury_the_dead()
+        self._head.region.close()
+
+
+def _open_head(name: str) -> Head | None:
+    for found in _regions.find(name):
+        with contextlib.suppress(PeerGoneError):
+            head = Head(Region(found))
+            if head.words[FORMAT]:
+                return head
+    return None
+
+
+def _deadline(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if not timeout >= 0:
+        raise ValueError(f"timeout must be None or a number of seconds from 0 up, not {timeout!r}.")
+    return time.monotonic() + timeout
