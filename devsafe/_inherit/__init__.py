@@ -4,11 +4,12 @@ A folder with a `sitecustomize` goes on PYTHONPATH. Each Python that starts with
 registered entry points as soon as it has imported torch, so a child that never imports torch pays nothing.
 """
 
+import contextlib
 import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -24,8 +25,41 @@ def register(env: MutableMapping[str, str], entry: str, *, first: bool = False) 
     env["PYTHONPATH"] = os.pathsep.join([_SITE, *paths])
 
 
-def unregister(env: MutableMapping[str, str], entry: str) -> None:
-    env[_ENTRIES] = " ".join(other for other in env.get(_ENTRIES, "").split() if other != entry)
+@contextlib.contextmanager
+def registered(env: MutableMapping[str, str], entry: str) -> Iterator[None]:
+    """`register` for the length of a block. Afterwards `env` is as it was, but for the block's own changes."""
+    before = _variables(env)
+    was_registered = entry in env.get(_ENTRIES, "").split()
+    register(env, entry)
+    during = _variables(env)
+    try:
+        yield
+    finally:
+        if _variables(env) == during:
+            for name, value in before.items():
+                assign(env, name, value)
+        elif not was_registered:
+            _unregister(env, entry)
+
+
+def assign(env: MutableMapping[str, str], name: str, value: str | None) -> None:
+    """Set a variable, or remove it if `value` is None."""
+    if value is None:
+        env.pop(name, None)
+    else:
+        env[name] = value
+
+
+def _variables(env: MutableMapping[str, str]) -> dict[str, str | None]:
+    return {name: env.get(name) for name in (_ENTRIES, "PYTHONPATH")}
+
+
+def _unregister(env: MutableMapping[str, str], entry: str) -> None:
+    others = [other for other in env.get(_ENTRIES, "").split() if other != entry]
+    assign(env, _ENTRIES, " ".join(others) or None)
+    if not others:
+        paths = [path for path in env.get("PYTHONPATH", "").split(os.pathsep) if path != _SITE]
+        assign(env, "PYTHONPATH", os.pathsep.join(paths) or None)
 
 
 def run_entries() -> None:
@@ -69,3 +103,22 @@ class _Watcher:
 
         spec.loader.exec_module = execute_then_act  # type: ignore[method-assign]
         return spec
+
+
+def when_sought(names: Sequence[str], action: Callable[[], None]) -> None:
+    """Call `action` once, before the first search for a module with one of these names, in any package."""
+    sys.meta_path.insert(0, _Lookout(names, action))
+
+
+class _Lookout:
+    def __init__(self, names: Sequence[str], action: Callable[[], None]) -> None:
+        self.names, self.action = names, action
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.rpartition(".")[2] not in self.names:
+            return None
+        self.names = ()
+        self.action()
+        return importlib.util.find_spec(name)  # The action may have added a finder.

@@ -2,13 +2,15 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Iterable, Iterator
 
+from devsafe._ipc import TRIAL_VARIABLE
 from devsafe.sanitizer import _journal, _silence
 from devsafe.sanitizer._findings import Finding, Report, SanitizerError, Site
 
-__all__ = ["Finding", "Report", "SanitizerError", "Site", "sanitize"]
+__all__ = ["Finding", "Report", "SanitizerError", "Site", "current_check", "join", "sanitize"]
+
+_memberships: list[contextlib.ExitStack] = []
 
 
 @contextlib.contextmanager
@@ -16,14 +18,17 @@ def sanitize(*, raises: bool = True, ignore: str | Iterable[str] = ()) -> Iterat
     """Check the block, and the threads and processes that it starts. The report is filled when it ends.
 
     raises: end in SanitizerError if there is a finding. An error from the block itself goes first,
-        with the report as a note.
+        with the report as a note. Without it, the report also lists errors that a test has asserted.
     ignore: findings to silence, each as "RULE", "RULE:FILE" or "RULE:FILE:LINE".
     """
     report = Report()
-    with _checking(ignore) as journal:
+    with _checking(ignore, keeps_asserted=not raises) as journal:
+        from devsafe.sanitizer._outcomes import show
+
         try:
             yield report
         except BaseException as error:
+            show(error)
             vars(report).update(vars(journal.take()))
             if raises and report.findings and not isinstance(error, SanitizerError):
                 error.add_note(f"\n{report}")
@@ -33,23 +38,56 @@ def sanitize(*, raises: bool = True, ignore: str | Iterable[str] = ()) -> Iterat
         raise SanitizerError(f"\n{report}")
 
 
+def current_check() -> str:
+    """The name of the check that covers this process, for a worker to pass to `join`."""
+    name = os.environ.get(_journal.VARIABLE)
+    if not name or not _journal.is_open(name):
+        raise SanitizerError("No check is running. Call this inside sanitize(), or under `devsafe check`.")
+    return name
+
+
+def join(check: str) -> contextlib.ExitStack:
+    """Check this process from now on, and report to `check`, which `current_check()` gave on this machine.
+
+    For a worker that was running before the check began. To leave, close the result or use it in `with`.
+    """
+    if not _journal.is_open(check):
+        raise SanitizerError(
+            f"Cannot join {check!r}: that check has ended, or runs on another machine. "
+            "Pass what current_check() gives while the check runs, or use sanitize() in this process."
+        )
+    import torch  # noqa: F401
+
+    from devsafe.sanitizer._watch import watching
+
+    with contextlib.ExitStack() as leave:
+        _journal.pass_on(os.environ, check, leave)
+        leave.enter_context(watching(_journal.Journal(check)))
+        membership = leave.pop_all()
+    # Garbage collection would close it, and a worker may well drop the result.
+    _memberships.append(membership)
+    membership.callback(_memberships.remove, membership)
+    return membership
+
+
 @contextlib.contextmanager
-def _checking(ignore: str | Iterable[str]) -> Iterator[_journal.Journal]:
+def _checking(ignore: str | Iterable[str], keeps_asserted: bool = False) -> Iterator[_journal.Journal]:
     # First and alone: under `devsafe check`, this import runs _join.
     import torch  # noqa: F401
 
     from devsafe.sanitizer._watch import watching
 
-    with _journal.new_journal(os.environ, _silence.patterns(ignore)) as journal, watching(journal):
+    with (
+        _journal.new_journal(os.environ, _silence.patterns(ignore), keeps_asserted) as journal,
+        watching(journal),
+    ):
         yield journal
 
 
 def _join() -> None:
     """Called in each process of a check as soon as it has imported torch."""
     folder = os.environ.get(_journal.VARIABLE)
-    # The throwaway processes that try out IPC must be free to do the damage.
-    is_trial = any("devsafe._sharing._ipc_probe import _serve" in argument for argument in sys.orig_argv)
-    if folder and os.path.isdir(folder) and not is_trial:
+    if folder and _journal.is_open(folder) and TRIAL_VARIABLE not in os.environ:
         from devsafe.sanitizer._watch import start
 
         start(_journal.Journal(folder))

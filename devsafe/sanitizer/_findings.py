@@ -17,7 +17,16 @@ RULES = (
     "wrong-card",
     "unsafe-export",
     "mislabelled-import",
+    "unwaited-collective",
+    "mismatched-collectives",
+    "host-collective",
+    "shared-card",
+    "ipc-race",
+    "device-error",
 )
+# torch raises an error for these, which a test may well be asking for.
+REFUSALS = ("mixed-devices", "mismatched-collectives", "host-collective", "shared-card", "device-error")
+NO_CARD = "no process used a GPU, so there was nothing to check"
 
 
 class SanitizerError(DevsafeError):
@@ -62,7 +71,10 @@ class Finding:
 
 def identity(finding: Finding) -> tuple[object, ...]:
     """Repeats share this, whatever their shapes, cards and processes."""
-    return (finding.rule, *((site.file, site.line) for site in finding.sites[:2]))
+    lines = [(site.file, site.line) for site in finding.sites[:2]]
+    if len(lines) == 2 and lines[0] == lines[1]:  # One call, such as trainer.train(), may hold many faults.
+        return (finding.rule, *lines, *(site.inside for site in finding.sites[:2]))
+    return (finding.rule, *lines)
 
 
 def merge(findings: Iterable[Finding]) -> list[Finding]:
@@ -77,11 +89,15 @@ def merge(findings: Iterable[Finding]) -> list[Finding]:
 
 @dataclass(repr=False)
 class Report:
-    """What a check found, in order of first appearance. `processes` counts those that it followed."""
+    """What a check found, in order of first appearance.
+
+    `processes` counts those that it followed, and `processes_on_cards` those of them that used an accelerator.
+    """
 
     findings: list[Finding] = field(default_factory=list)
     silenced: list[Finding] = field(default_factory=list)
     processes: int = 0
+    processes_on_cards: int = 0
 
     @property
     def rules(self) -> set[str]:
@@ -95,4 +111,6 @@ class Report:
         summary = f"devsafe sanitizer: {count or 'no'} finding{'' if count == 1 else 's'}"
         summary += f" in {self.processes} processes" if self.processes > 1 else ""
         summary += f" ({len(self.silenced)} silenced)" if self.silenced else ""
+        if self.processes and not (self.processes_on_cards or self.findings or self.silenced):
+            summary += f", but {NO_CARD}"
         return "\n\n".join([*map(str, self.findings), summary])

@@ -1,18 +1,21 @@
 """Hooks on tensors that leave for another process, or arrive from one."""
 
+import contextlib
 import multiprocessing.queues
+import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from devsafe.sanitizer import _private, _wording
+from devsafe.sanitizer import _errors, _private, _wording
 from devsafe.sanitizer._findings import SanitizerError
 from devsafe.sanitizer._hooks import wrap
 from devsafe.sanitizer._operators import is_dense
 from devsafe.sanitizer._regions import whole
 from devsafe.sanitizer._sites import blame, here, site
-from devsafe.sanitizer._tracker import Tracker
+from devsafe.sanitizer._tracker import Memory, Tracker
 
 # The library is imported inside functions: its `import torch` may be the very one that starts the sanitizer.
 
@@ -32,15 +35,17 @@ def _why_unsafe(device: torch.device) -> str | None:
         return "torch cannot share mps memory"
     if device.type != "cuda" or _card(device.index) is None:
         return None
-    from devsafe._sharing._ipc_probe import probe_ipc
+    from devsafe._ipc._probe import probe_ipc
 
-    works, reason = probe_ipc(device)
+    verdict = probe_ipc(device)
     # A probe that could not run proves nothing, and is no ground for stopping a program.
-    return None if works or "could not run" in reason else f"in a trial on this machine {reason}"
+    if verdict.works or not verdict.conclusive:
+        return None
+    return f"in a trial on this machine {verdict.reason}"
 
 
 def _card(index: int) -> str | None:
-    from devsafe._devices import device_id
+    from devsafe._backend import device_id
 
     return device_id(torch.device("cuda", index)) if index < torch.cuda.device_count() else None
 
@@ -50,9 +55,9 @@ def _stop(tracker: Tracker, storage: torch.UntypedStorage, reason: str | None) -
         return
     with tracker.lock:
         memory = tracker.memory_of(storage)
-        created = memory.buffer.created if memory else None
+        created = memory.created if memory else None
         finding = _wording.unsafe_export(str(storage.device), reason, here(), created)
-        if tracker.journal.add(finding):
+        if tracker.report(finding):
             raise SanitizerError(f"The export was stopped.\n{finding}")
 
 
@@ -61,23 +66,47 @@ def _export(tracker: Tracker, call: Call, storage: torch.UntypedStorage) -> Any:
     shared = call()
     index, handle, _, offset, *_ = shared
     with tracker.lock:
-        tracker.journal.note_export((handle, offset), _card(index), site(f"sent from cuda:{index}", here()))
+        place, memory = here(), tracker.memory_of(storage)
+        if memory is None or handle is None:
+            return shared
+        # The receiver waits for an event that torch has just recorded on the current stream, and for nothing else.
+        stream = tracker.stream(memory.card)
+        tracker.order.stream_check(stream, memory, whole(storage.nbytes()), False, place)
+        tracker.shared.hand_over(stream.clock())
+        if memory.shared_in is None:
+            _share(tracker, memory, tracker.journal.folder / f"shared-{uuid.uuid4().hex}")
+        sent = site(f"sent from cuda:{index}", place)
+        tracker.journal.note((handle, offset), sent, card=_card(index), folder=str(memory.shared_in))
     return shared
+
+
+def _share(tracker: Tracker, memory: Memory, folder: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):  # The check is over.
+        folder.mkdir(exist_ok=True)
+    tracker.watch_for_free(memory).shared_in = memory.shared_in = folder
 
 
 def _import(
     tracker: Tracker, call: Call, index: int, handle: bytes, size: int, offset: int, *rest: Any
 ) -> Any:
-    if sent := tracker.journal.find_export((handle, offset)):
-        card, found = sent[0], _card(index)
-        if found != card:
-            with tracker.lock:
-                tracker.journal.add(
-                    _wording.mislabelled_import(f"cuda:{index}", card, found, here(), sent[1])
-                )
-    storage = call()
+    sent = tracker.journal.find((handle, offset))
+    mislabelled = sent and sent["card"] and _card(index) != sent["card"]
+    if sent and mislabelled:
+        with tracker.lock:
+            tracker.report(
+                _wording.mislabelled_import(f"cuda:{index}", sent["card"], _card(index), here(), sent["site"])
+            )
+    try:
+        storage = call()
+    except RuntimeError as error:
+        if mislabelled:  # The finding gives the cause of the driver's refusal.
+            _errors.excuse(error)
+        raise
     with tracker.lock:
-        tracker.memory_of(storage, here())  # Known from now on, so it is not taken for an allocation.
+        # Known from now on, so it is not taken for an allocation.
+        memory = tracker.memory_of(storage, here())
+        if memory and sent:
+            _share(tracker, memory, Path(sent["folder"]))
     return storage
 
 
@@ -88,7 +117,7 @@ def _share_host(tracker: Tracker, call: Call, storage: torch.UntypedStorage) -> 
     else:
         with tracker.lock:
             if memory := tracker.memory_of(storage):
-                tracker.order.host_access(memory.buffer, whole(storage.nbytes()), False, here())
+                tracker.order.host_access(memory, whole(storage.nbytes()), False, here())
     return call()
 
 

@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, MutableMapping
 from dataclasses import asdict, replace
@@ -25,7 +26,10 @@ ENTRY = "devsafe.sanitizer:_join"
 class Journal:
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
-        self.ignore: list[str] = (self._load("settings.json") or {}).get("ignore", [])
+        settings = self._load("settings.json") or {}
+        self.ignore: list[str] = settings.get("ignore", [])
+        # Whether an error of torch's is a finding even where a test asserts it.
+        self.keeps_asserted: bool = settings.get("keeps_asserted", False)
         self.taken: dict[str, int] = {}
         self.written: dict[tuple[object, ...], tuple[str, Finding]] = {}
 
@@ -33,6 +37,9 @@ class Journal:
         """Count this process as followed. A forked one starts its own tally."""
         self.written = {}
         self._store(f"process-{os.getpid()}.json", {})
+
+    def enrol_on_card(self) -> None:
+        self._store(f"card-{os.getpid()}.json", {})
 
     def add(self, finding: Finding) -> bool:
         """Record one occurrence. False if the user has silenced it, or the check is over."""
@@ -58,49 +65,70 @@ class Journal:
                 sites = tuple(Site(**site) for site in fields["sites"])
                 if new:
                     found[entry["silenced"]].append(Finding(**{**fields, "sites": sites, "count": new}))
-        return Report(merge(found[False]), merge(found[True]), len(list(self.folder.glob("process-*.json"))))
+        processes, on_cards = (len(list(self.folder.glob(f"{kind}-*.json"))) for kind in ("process", "card"))
+        return Report(merge(found[False]), merge(found[True]), processes, on_cards)
 
-    def note_export(self, handle: object, card: str | None, site: Site) -> None:
-        """Tell receivers which card a handle belongs to, leaving torch's own message as it is."""
-        self._store(_export_name(handle), {"card": card, "site": asdict(site)})
+    def note(self, key: object, site: Site, **facts: object) -> None:
+        """Tell the other processes something, leaving the program's own messages as they are."""
+        self._store(_note_name(key), {"site": asdict(site), **facts})
 
-    def find_export(self, handle: object) -> tuple[str, Site] | None:
-        entry = self._load(_export_name(handle))
-        return (entry["card"], Site(**entry["site"])) if entry and entry["card"] else None
+    def find(self, key: object) -> dict[str, Any] | None:
+        entry = self._load(_note_name(key))
+        return entry and {**entry, "site": Site(**entry["site"])}
 
     def _store(self, name: str, entry: dict[str, Any]) -> bool:
-        draft = self.folder / f"draft-{os.getpid()}"
-        try:
-            draft.write_text(json.dumps({"format": FORMAT, **entry}))
-            draft.replace(self.folder / name)
-        except FileNotFoundError:  # This process has outlived the check.
-            return False
-        return True
+        return store(self.folder / name, entry)
 
     def _load(self, name: str) -> dict[str, Any] | None:
-        try:
-            return json.loads((self.folder / name).read_text())
-        except FileNotFoundError:
-            return None
+        return load(self.folder / name)
 
 
-def _export_name(handle: object) -> str:
-    return f"export-{hashlib.sha256(repr(handle).encode()).hexdigest()}.json"
+def store(path: Path, entry: dict[str, Any]) -> bool:
+    """Replace a file in one step. False if this process has outlived the check."""
+    draft = path.with_name(f"draft-{os.getpid()}-{threading.get_ident()}")
+    try:
+        draft.write_text(json.dumps({"format": FORMAT, **entry}))
+        draft.replace(path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def load(path: Path) -> dict[str, Any] | None:
+    try:
+        return json.loads(path.read_text())
+    except FileNotFoundError:
+        return None
+
+
+def digest(key: object) -> str:
+    """A file name for any value with a stable repr."""
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+
+
+def _note_name(key: object) -> str:
+    return f"note-{digest(key)}.json"
 
 
 @contextlib.contextmanager
-def new_journal(env: MutableMapping[str, str], ignore: list[str]) -> Iterator[Journal]:
+def new_journal(
+    env: MutableMapping[str, str], ignore: list[str], keeps_asserted: bool = False
+) -> Iterator[Journal]:
     """A journal to which every process started with `env` reports, until the block ends."""
-    outer = env.get(VARIABLE)
-    with tempfile.TemporaryDirectory(prefix="devsafe-check-", ignore_cleanup_errors=True) as folder:
-        Path(folder, "settings.json").write_text(json.dumps({"format": FORMAT, "ignore": ignore}))
-        env[VARIABLE] = folder
-        _inherit.register(env, ENTRY)
-        try:
-            yield Journal(folder)
-        finally:
-            if outer:
-                env[VARIABLE] = outer
-            else:
-                env.pop(VARIABLE, None)
-                _inherit.unregister(env, ENTRY)
+    with contextlib.ExitStack() as undo:
+        temporary = tempfile.TemporaryDirectory(prefix="devsafe-check-", ignore_cleanup_errors=True)
+        folder = undo.enter_context(temporary)
+        store(Path(folder, "settings.json"), {"ignore": ignore, "keeps_asserted": keeps_asserted})
+        pass_on(env, folder, undo)
+        yield Journal(folder)
+
+
+def pass_on(env: MutableMapping[str, str], folder: str, undo: contextlib.ExitStack) -> None:
+    """Make processes started with `env` report to `folder`, until `undo` is closed."""
+    undo.callback(_inherit.assign, env, VARIABLE, env.get(VARIABLE))
+    env[VARIABLE] = folder
+    undo.enter_context(_inherit.registered(env, ENTRY))
+
+
+def is_open(folder: str) -> bool:
+    return Path(folder, "settings.json").is_file()

@@ -11,15 +11,17 @@ from devsafe.sanitizer._regions import Region, overlap
 
 Place = Any
 Clock = dict["Stream", int]
+Work = tuple[int, Place]  # its tick on its stream, and its site
 # Bounds the memory that a long-lived buffer costs when it is written row by row.
 REGIONS_KEPT = 4096
 
 
 class Stream:
-    __slots__ = ("device", "done", "freed", "name", "seen", "tick")
+    __slots__ = ("collective", "device", "done", "freed", "name", "seen", "tick")
 
-    def __init__(self, device: str, name: str) -> None:
+    def __init__(self, device: str = "", name: str = "", collective: bool = False) -> None:
         self.device, self.name = device, name
+        self.collective = collective  # a process group's own, which keeps its tensors alive
         self.tick = 0  # work issued
         self.done = 0  # work that the host has waited for
         self.seen: Clock = {}  # other streams' work that this one has waited for
@@ -38,14 +40,18 @@ class Stream:
 class Buffer:
     """One allocation. `home` is the stream whose pool it returns to: None for host and borrowed memory."""
 
-    __slots__ = ("__weakref__", "accesses", "created", "home", "origin", "recorded")
-
     def __init__(self, created: Place = None, home: Stream | None = None) -> None:
         self.created = self.origin = created
         self.home = home
-        self.recorded: tuple[Stream, ...] = ()  # by record_stream
-        # For each stream, oldest first: (is a write, region) -> (tick, site)
-        self.accesses: dict[Stream, dict[tuple[bool, Region], tuple[int, Place]]] = {}
+        self.recorded: set[Stream] = set()  # by record_stream
+        # For each stream, oldest first, by (is a write, region).
+        self.accesses: dict[Stream, dict[tuple[bool, Region], Work]] = {}
+
+    def record(self, stream: Stream, region: Region, write: bool, work: Work) -> None:
+        own = self.accesses.setdefault(stream, {})
+        if own.pop((write, region), None) is None and len(own) >= REGIONS_KEPT:
+            del own[next(iter(own))]
+        own[write, region] = work
 
 
 class Access(NamedTuple):
@@ -85,9 +91,14 @@ class Order:
             self.streams[device, number] = Stream(device, name)
         return self.streams[device, number]
 
+    def collective_stream(self, device: str) -> Stream:
+        stream = Stream(device, "a process group's own stream", collective=True)
+        self.streams[device, -1 - len(self.streams)] = stream
+        return stream
+
     def device_clock(self, device: str) -> Clock:
         """What a wait for the whole device stands for."""
-        everything = Stream(device, "")
+        everything = Stream()
         for stream in self.streams.values():
             if stream.device == device:
                 everything.wait(stream.clock())
@@ -104,15 +115,9 @@ class Order:
 
     def stream_access(self, stream: Stream, buffer: Buffer, region: Region, write: bool, site: Place) -> None:
         """The stream's latest piece of work reads or writes the region."""
-        own = buffer.accesses.get(stream)
-        if own is None:
-            own = buffer.accesses[stream] = {}
+        buffer.record(stream, region, write, (stream.tick, site))
         if len(buffer.accesses) > 1:
             self.stream_check(stream, buffer, region, write, site)
-        key = (write, region)
-        if own.pop(key, None) is None and len(own) >= REGIONS_KEPT:
-            del own[next(iter(own))]
-        own[key] = (stream.tick, site)
 
     def stream_check(self, stream: Stream, buffer: Buffer, region: Region, write: bool, site: Place) -> None:
         if earlier := next(_conflicts(buffer, region, write, stream), None):
@@ -135,7 +140,8 @@ class Order:
         while stream.freed:
             buffer, freed_at = stream.freed.pop()
             for earlier, _ in unordered(buffer, stream):
-                if earlier.stream not in buffer.recorded and earlier.stream.device == stream.device:
+                user = earlier.stream
+                if user.device == stream.device and not user.collective and user not in buffer.recorded:
                     self.report(Race("early-free", earlier, freed_at, stream, reused=site))
                     break
 

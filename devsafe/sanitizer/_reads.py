@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from devsafe.sanitizer import _private
 from devsafe.sanitizer._hooks import wrap
 from devsafe.sanitizer._sites import here
 from devsafe.sanitizer._tracker import Tracker
@@ -25,18 +26,21 @@ def install() -> None:
 
 def _read(tracker: Tracker, call: Call, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     result = call()
-    with tracker.lock:
-        tracker.read(tensor, here())
+    with tracker.lock, _private.no_torch_function():
+        for part in _private.plain_tensors(tensor):
+            tracker.read(part, here())
     return result
 
 
 def _expose(tracker: Tracker, call: Call, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     result = _read(tracker, call, tensor)
-    with tracker.lock:
+    with tracker.lock, _private.no_torch_function():
         if tensor.is_cpu and (memory := tracker.memory(tensor)):
-            tracker.arrays.expose(tensor.untyped_storage(), memory.buffer, here())
+            tracker.arrays.expose(tensor.untyped_storage(), memory, here())
     return result
 
 
 def _export_dlpack(tracker: Tracker, call: Call, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    return _expose(tracker, call, tensor) if tensor.is_cpu else call()
+    with _private.no_torch_function():
+        on_host = tensor.is_cpu
+    return _expose(tracker, call, tensor) if on_host else call()

@@ -7,6 +7,7 @@ from functools import lru_cache
 Region = tuple[int, Sequence[int], Sequence[int], int]
 # (first byte, bytes in each unbroken run, (stride, count) from the widest stride down).
 _Runs = tuple[int, int, tuple[tuple[int, int], ...]]
+EVERYTHING: Region = (0, (2**62,), (1,), 1)
 
 
 def whole(nbytes: int) -> Region:

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable
 
+from devsafe.sanitizer import _outcomes
 from devsafe.sanitizer._hooks import mode, wrap
 from devsafe.sanitizer._sites import blame, here
 from devsafe.sanitizer._tracker import Tracker
@@ -17,7 +18,7 @@ def install() -> None:
 
 
 def _begin_task(tracker: Tracker, call: Callable[[], object], *args: object, **kwargs: object) -> object:
-    tracker.ranks.verdicts.clear()  # Each task has its own assignment.
+    tracker.ranks.forget()  # Each task has its own assignment.
     if not mode.is_on():
         mode.turn_on()
     return call()
@@ -31,6 +32,9 @@ def _start(tracker: Tracker, call: Callable[[], None], thread: threading.Thread)
         mode.turn_on()
         try:
             run()
+        except Exception as error:
+            _outcomes.show(error)
+            raise
         finally:
             mode.turn_off()
 

@@ -1,4 +1,4 @@
-"""Hooks on all that orders work: events, streams, devices, collectives and backward passes."""
+"""Hooks on all that orders work: events, streams, devices and backward passes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from devsafe.sanitizer import _private
+from devsafe.sanitizer._backward import Backward
 from devsafe.sanitizer._hooks import wrap
 from devsafe.sanitizer._order import Clock, Stream
 from devsafe.sanitizer._sites import backward_calls, here
@@ -20,14 +21,25 @@ def install() -> None:
     wrap(*_private.SYNCHRONIZE, _synchronize)
     wrap(*_private.BACKWARD, _backward, pause=False)
     wrap(torch.accelerator, "set_device_index", _set_device)
-    wrap(getattr(torch.distributed, "Work", None), "wait", _collective_wait, pause=False)
+    for function in _private.SET_STREAM:
+        wrap(*function, _switch_stream)
+    _wrap_scope(torch.Stream)
+    for name in ("empty_cache", "mem_get_info", "ipc_collect"):
+        wrap(torch.cuda, name, _may_make_context)
     if accelerator := torch.accelerator.current_accelerator():
         backend = getattr(torch, accelerator.type, None)
         _wrap_classes(getattr(backend, "Stream", None), getattr(backend, "Event", None))
         wrap(backend, "synchronize", _synchronize)
         wrap(*_private.CUDA_SYNCHRONIZE, _synchronize)  # Reached by `from torch.cuda import synchronize`.
         wrap(backend, "set_device", _set_device)
+        wrap(backend, "set_stream", _switch_stream)
+        _wrap_scope(getattr(backend, "StreamContext", None))
         wrap(getattr(backend, "CUDAGraph", None), "capture_end", _capture_end)
+
+
+def _wrap_scope(scope: type | None) -> None:
+    wrap(scope, "__enter__", _switch_stream)
+    wrap(scope, "__exit__", _switch_stream)
 
 
 def _wrap_classes(stream: type | None, event: type | None) -> None:
@@ -40,6 +52,8 @@ def _wrap_classes(stream: type | None, event: type | None) -> None:
     wrap(event, "query", _host_waits_for_event)
     wrap(event, "record", _record)
     wrap(event, "wait", _event_wait)
+    wrap(event, "ipc_handle", _share_event)
+    wrap(event, "from_ipc_handle", _open_event)
 
 
 def _device(device: Any = None) -> torch.device:
@@ -53,7 +67,10 @@ def _device(device: Any = None) -> torch.device:
 
 def _stream(tracker: Tracker, stream: Any = None) -> Stream:
     if stream is None:
-        return tracker.stream(tracker.card(_device()) or HOST)
+        card = tracker.card(_device())
+        return tracker.stream(card) if card and card is not HOST else tracker.order.stream("cpu", 0)
+    if tracker.backward and (card := tracker.card(stream.device)) and card is not HOST:
+        tracker.stream(card)  # Autograd may have moved to another stream since the last operator.
     return tracker.order.stream(str(stream.device), stream.stream_id)
 
 
@@ -77,7 +94,7 @@ def _host_wait(tracker: Tracker, call: Call, clock: Clock, covers: str) -> Any:
 
 
 def _synchronize(tracker: Tracker, call: Call, device: Any = None) -> Any:
-    result = call()  # First, so that torch's own error meets a bad device.
+    result = _may_make_context(tracker, call)  # First, so that torch's own error meets a bad device.
     name = str(_device(device))
     with tracker.lock:
         clock = tracker.order.device_clock(name)
@@ -101,10 +118,12 @@ def _note_record(tracker: Tracker, event: object, stream: Any) -> None:
         on = _stream(tracker, stream)
         where = f"covers only what {on.name} had been given when it was recorded"
         _state(tracker, event)["_devsafe_mark"] = (tracker.order, on.clock(), where)
+        if _state(tracker, event).get("_devsafe_shared"):
+            tracker.shared.hand_over(on.clock())
 
 
 def _record(tracker: Tracker, call: Call, self: object, stream: Any = None) -> None:
-    call()
+    _may_make_context(tracker, call)
     _note_record(tracker, self, stream)
 
 
@@ -135,15 +154,6 @@ def _wait_stream(tracker: Tracker, call: Call, self: Any, stream: Any) -> None:
         _stream_waits(tracker, self, _stream(tracker, stream).clock())
 
 
-def _collective_wait(tracker: Tracker, call: Call, *args: Any, **kwargs: Any) -> Any:
-    """A handle does not say which collective it is for, so it stands for all of them so far."""
-    result = call()
-    with tracker.lock:
-        if tracker.collectives.seen:
-            _stream(tracker).wait(tracker.collectives.seen)
-    return result
-
-
 def _capture_end(tracker: Tracker, call: Call, self: object) -> None:
     """Captured work does not run on the stream that captured it."""
     call()
@@ -156,20 +166,62 @@ def _set_device(tracker: Tracker, call: Call, device: Any) -> None:
     tracker.ranks.select(_device(device).index)
 
 
-def _backward(tracker: Tracker, call: Call, *args: Any, **kwargs: Any) -> Any:
-    """A backward pass starts after the caller's current streams, and they go on after it."""
+def _switch_stream(tracker: Tracker, call: Call, *args: Any, **kwargs: Any) -> Any:
+    """Inside a backward pass, a stream that the program selects must be told from one that autograd does."""
+    backward = tracker.backward
+    if backward is None or not _private.in_backward():
+        return call()
     with tracker.lock:
-        callers = [tracker.stream(card) for card in tracker.cards.values() if card and card is not HOST]
-        tracker.backward = tracker.backward or Stream("", "")
+        for card in tracker.known_cards():
+            tracker.stream(card)
+    result = call()
+    with tracker.lock:
+        for card in tracker.known_cards():
+            backward.choose(tracker.order.stream(card.name, _private.current_stream(card.number).stream_id))
+    return result
+
+
+def _backward(tracker: Tracker, call: Call, *args: Any, **kwargs: Any) -> Any:
+    with tracker.lock:
+        callers = [tracker.stream(card) for card in tracker.known_cards()]
+        backward = tracker.backward = tracker.backward or Backward()
+        backward.join(callers)
         backward_calls.append(place := here())
-        for stream in callers:
-            tracker.backward.wait(stream.clock())
     try:
         return call()
     finally:
         with tracker.lock:
-            for stream in callers:
-                stream.wait(tracker.backward.clock())
+            backward.join(callers)
             backward_calls.remove(place)
             if len(backward_calls) == 1:
                 tracker.backward = None
+
+
+def _may_make_context(tracker: Tracker, call: Call, *args: Any, **kwargs: Any) -> Any:
+    """A CUDA context takes hundreds of MiB of a card, though no tensor is there."""
+    before = _cards_with_contexts()
+    result = call()
+    for index in _cards_with_contexts() - before:
+        with tracker.lock:
+            tracker.ranks.use(index, "made a CUDA context", here())
+    return result
+
+
+def _cards_with_contexts() -> set[int]:
+    if not torch.cuda.is_initialized():
+        return set()
+    return set(filter(_private.has_context, range(torch.cuda.device_count())))
+
+
+def _share_event(tracker: Tracker, call: Call, self: object) -> Any:
+    handle = call()
+    with tracker.lock:
+        _state(tracker, self)["_devsafe_shared"] = True
+        tracker.shared.hand_over(_mark(tracker, self)[0])
+    return handle
+
+
+def _open_event(tracker: Tracker, call: Call, *args: Any, **kwargs: Any) -> Any:
+    event = call()
+    _state(tracker, event)["_devsafe_shared"] = True
+    return event

@@ -5,10 +5,8 @@ import sys
 from collections.abc import Iterator
 from functools import cache
 
-import torch
-
 from devsafe._inherit import when_imported
-from devsafe.sanitizer import _hooks, _ipc, _reads, _threads, _waits
+from devsafe.sanitizer import _hooks, _ipc, _outcomes, _processes, _reads, _storages, _threads, _waits, _works
 from devsafe.sanitizer._journal import Journal
 from devsafe.sanitizer._tracker import Tracker
 
@@ -21,9 +19,8 @@ def start(journal: Journal) -> None:
     _undo.callback(_hooks.stop)
     journal.enrol()
     _install()
-    _run_eagerly()
     _await_imports()
-    _undo.enter_context(_hooks.mode)
+    _turn_on(_undo)
 
 
 @contextlib.contextmanager
@@ -36,35 +33,36 @@ def watching(journal: Journal) -> Iterator[None]:
         else:
             # Inside another check: keep what is known about copies under way, and redirect the findings.
             undo.callback(forget_rank)
-            undo.callback(setattr, tracker, "journal", tracker.journal)
-            tracker.journal = journal
+            undo.callback(tracker.report_to, tracker.journal)
+            undo.callback(setattr, tracker, "asserted", tracker.asserted)
+            tracker.report_to(journal)
+            tracker.asserted = []
             journal.enrol()
             forget_rank()
             if not _hooks.mode.is_on():
-                undo.enter_context(_hooks.mode)
+                _turn_on(undo)
         yield
 
 
 def forget_rank() -> None:
     """Look at the environment afresh at the next allocation."""
     if _hooks.tracker:
-        _hooks.tracker.ranks.verdicts.clear()
+        _hooks.tracker.ranks.forget()
 
 
 def _install() -> None:
     if _hooks.tracker:
-        for hooks in (_waits, _reads, _ipc, _threads):
+        for hooks in (_waits, _works, _reads, _storages, _ipc, _threads, _processes, _outcomes):
             hooks.install()
 
 
-def _run_eagerly() -> None:
-    """Compiled kernels would hide their reads and writes."""
-    if _hooks.tracker and "torch._dynamo" in sys.modules:
-        _undo.push(torch.compiler.set_stance("force_eager"))
+def _turn_on(undo: contextlib.ExitStack) -> None:
+    _hooks.mode.turn_on()
+    undo.callback(_hooks.mode.turn_off)
 
 
 @cache
 def _await_imports() -> None:
-    for name, action in (("safetensors.torch", _install), ("torch._dynamo", _run_eagerly)):
+    for name in ("safetensors.torch", "pytest", "unittest.case", _storages.COMPILED_CODE):
         if name not in sys.modules:
-            when_imported(name, action)
+            when_imported(name, _install)

@@ -6,6 +6,7 @@ from collections.abc import Generator
 import pytest
 
 from devsafe.sanitizer import Report, _checking
+from devsafe.sanitizer._findings import NO_CARD, REFUSALS
 from devsafe.sanitizer._journal import Journal
 
 _JOURNAL = pytest.StashKey[Journal]()
@@ -25,11 +26,18 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    from devsafe.sanitizer._outcomes import show
     from devsafe.sanitizer._watch import forget_rank
 
     result = yield
+    if call.excinfo:
+        show(call.excinfo.value)
     found = item.config.stash[_JOURNAL].take()
+    if not result.failed:  # The test has dealt with whatever torch raised.
+        found.findings = [finding for finding in found.findings if finding.rule not in REFUSALS]
     forget_rank()
     if found.findings and (result.failed or hasattr(result, "wasxfail")):
         result.sections.append(("devsafe sanitizer", str(found)))
@@ -55,3 +63,7 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
     if config.stash[_OUTSIDE_TESTS].findings:
         terminalreporter.section("devsafe sanitizer: outside any test", red=True)
         terminalreporter.line(str(config.stash[_OUTSIDE_TESTS]))
+    elif not config.stash[_JOURNAL].take().processes_on_cards:
+        terminalreporter.line(
+            f"devsafe sanitizer: {NO_CARD}. --devsafe-sim=cuda simulates some.", yellow=True
+        )

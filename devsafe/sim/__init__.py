@@ -4,9 +4,11 @@ The model (machine, masks, timeline) does not import torch. The adapter puts it 
 """
 
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from devsafe.sim.machine import CardStats, Machine, Spec
+from devsafe.sim.releases import misfit
 
 if TYPE_CHECKING:
     import torch
@@ -28,14 +30,15 @@ def install(
     peer_access: bool = True,
     late: float = 1.0,
     seed: int = 0,
+    context: int | str = 0,
 ) -> None:
     """Give this process, and those that it starts, `devices` simulated cards with `memory` each.
 
-    `platform` decides how IPC behaves. `late` is the share of non-blocking copies that finish only when they
-    are waited for; `seed` picks which. A process has one machine: calling again with the same arguments
-    does nothing.
+    `platform` decides how IPC behaves. `late` is the share of copies and kernels that finish only when they
+    are waited for; `seed` picks which. `context` is the memory that a process takes on each card that it uses.
+    A process has one machine: calling again with the same arguments does nothing.
     """
-    spec = Spec.of(backend, devices, memory, platform, peer_access, late, seed)
+    spec = Spec.of(backend, devices, memory, platform, peer_access, late, seed, context)
     if _driver is None:
         inherited = Machine.inherited(os.environ)
         _attach(inherited if inherited and inherited.spec == spec else Machine.create(spec))
@@ -72,6 +75,8 @@ def _attach(machine: Machine) -> None:
     global _driver, _installing
     _installing = True  # importing torch calls _join
     try:
+        if reason := misfit():
+            raise RuntimeError(reason)
         from devsafe.sim.adapter import attach
 
         _driver = attach(machine)
@@ -83,4 +88,6 @@ def _attach(machine: Machine) -> None:
 def _join() -> None:
     """Called in a child process once it has imported torch."""
     if _driver is None and not _installing and (machine := Machine.inherited(os.environ)):
+        if reason := misfit():
+            sys.exit(f"devsafe: {reason}")  # a traceback through `import torch` would bury it
         _attach(machine)

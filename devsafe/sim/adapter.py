@@ -7,7 +7,18 @@ from typing import Any
 
 import torch
 
-from devsafe.sim import backends, copies, distributed, kernels, refusals, storages
+from devsafe.sim import (
+    backends,
+    compiler,
+    copies,
+    distributed,
+    extensions,
+    kernels,
+    profiler,
+    refusals,
+    storages,
+    vendors,
+)
 from devsafe.sim.driver import Driver
 from devsafe.sim.machine import Machine
 
@@ -23,8 +34,12 @@ def attach(machine: Machine) -> Driver:
     kernels.install(driver.backend)
     backends.install(driver)
     storages.install(driver.backend)
-    distributed.install(driver.backend)
-    refusals.install(driver.backend)
+    distributed.install(driver)
+    extensions.install(driver)
+    refusals.install()
+    compiler.install(driver.backend)
+    profiler.install(driver.backend)
+    vendors.install(machine)
     _run_backward_on_the_calling_thread()
     if machine.spec.platform == "wsl2":
         _look_like_wsl2()

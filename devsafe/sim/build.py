@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from devsafe.sim.releases import misfit
+
 SOURCES = Path(__file__).with_name("native")
 INSTALL = (
     "Install one (Debian or Ubuntu: `apt install g++`; Fedora: `dnf install gcc-c++`; "
@@ -20,6 +22,8 @@ INSTALL = (
 
 
 def library() -> Path:
+    if reason := misfit():
+        raise RuntimeError(reason)
     digest = hashlib.sha256(f"{torch.version.git_version} {platform.machine()}".encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())

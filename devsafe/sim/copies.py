@@ -4,7 +4,8 @@ import functools
 
 import torch
 
-from devsafe.sim.driver import Driver, unobserved
+from devsafe.sim.driver import Driver, stream_key, unobserved
+from devsafe.sim.timeline import Stream
 
 
 def install(driver: Driver) -> None:
@@ -21,12 +22,28 @@ def buffer(host: torch.Tensor) -> int:
     return host.untyped_storage()._cdata
 
 
+def copy_on(
+    stream: Stream,
+    to: torch.Tensor,
+    source: torch.Tensor,
+    *,
+    tick: int = 0,
+    final: bool = False,
+    from_host: bool = False,
+) -> None:
+    """Copy between two host views as a kernel of `stream`, which may race with other streams' kernels.
+
+    `tick` says when a late copy was launched. A `final` copy is seen outside the card, so it cannot be redone.
+    """
+    with unobserved():
+        torch.ops.devsafe_sim.copy_on.default(to, source, stream_key(stream), tick, not final, from_host)
+
+
 def _transfer(driver: Driver, target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> torch.Tensor:
     with unobserved(), driver.timeline.lock:
-        if target.is_mps and target.dtype == torch.float64:
-            raise TypeError("MPS tensors cannot be float64. Use float32 instead.")
-        # A wrong shape is reported now, not when the copy lands.
-        to, origin = on_host(target), on_host(source).expand(target.shape)
+        # Views of our own, since the program may reshape its tensors in place before a copy lands.
+        # A wrong shape is reported now, and not then.
+        to, origin = on_host(target).detach(), on_host(source).expand(target.shape)
         if not target.numel():
             return target
         if source.is_cpu:
@@ -42,26 +59,36 @@ def _upload(driver: Driver, target: torch.Tensor, to: torch.Tensor, source: torc
     stream = driver.stream(target.device.index)
     driver.machine.count("uploads", driver.cards[stream[0]])
     if lazy and _direct(driver, source):
-        driver.native.sim_await_upload(target.untyped_storage()._cdata)
-        _enqueue(driver, stream, to, source)
+        driver.await_copy(target)
+        land = functools.partial(copy_on, stream, to, source, tick=driver.timeline.tick(), from_host=True)
+        driver.timeline.enqueue(stream, buffer(source), buffer(to), land)
         return
     # The driver has read pageable memory by the time that it returns, blocking or not.
     if lazy:
         driver.timeline.touch(stream, buffer(to))
     else:
         driver.wait_stream(*stream)
-    to.copy_(source)
+    copy_on(stream, to, source, final=not lazy, from_host=True)
 
 
 def _download(driver: Driver, index: int, to: torch.Tensor, source: torch.Tensor, lazy: bool) -> None:
     stream = driver.stream(index)
+    if driver.backend == "mps" and to.data_ptr() % 4 and _is_dense(to):
+        raise RuntimeError(
+            "destOffset % 4 == 0 INTERNAL ASSERT FAILED. Unaligned blit request. "
+            "A download from mps must start at a host address that is a multiple of 4."
+        )
     driver.machine.count("downloads", driver.cards[index])
-    if lazy and _direct(driver, to):
-        driver.timeline.touch(stream, buffer(source))
-        _enqueue(driver, stream, to, source.clone())  # later kernels run at once, and may change the source
-    else:
+    if not (lazy and _direct(driver, to)):
         driver.wait_stream(*stream)
-        to.copy_(source)
+        copy_on(stream, to, source, final=True)
+        return
+    # Later kernels run at once and may change the source, so it is read now and handed over late.
+    driver.timeline.touch(stream, buffer(source))
+    in_flight = torch.empty_like(source)
+    copy_on(stream, in_flight, source)
+    land = functools.partial(copy_on, stream, to, in_flight, tick=driver.timeline.tick(), final=True)
+    driver.timeline.enqueue(stream, buffer(in_flight), buffer(to), land)
 
 
 def _between_cards(
@@ -69,26 +96,17 @@ def _between_cards(
 ) -> None:
     timeline, here, there = driver.timeline, driver.stream(from_index), driver.stream(to_index)
     driver.machine.count("peer_copies", driver.cards[from_index])
-    timeline.follow(here, timeline.now(there))
+    driver.order(here, after=timeline.now(there))
     timeline.touch(here, buffer(source))
     timeline.touch(here, buffer(to))
-    to.copy_(source)
-    timeline.follow(there, timeline.now(here))
+    copy_on(here, to, source)
+    driver.order(there, after=timeline.now(here))
 
 
 def _direct(driver: Driver, host: torch.Tensor) -> bool:
     """Whether the card reaches this memory by itself. Otherwise the host takes part, and so waits."""
-    if driver.backend == "mps":
-        return True
-    return host.is_pinned() and torch.ops.aten.is_non_overlapping_and_dense.default(host)
+    return driver.backend == "mps" or (host.is_pinned() and _is_dense(host))
 
 
-def _enqueue(driver: Driver, stream: tuple[int, int], to: torch.Tensor, source: torch.Tensor) -> None:
-    # New views, because the program may reshape its own tensors in place meanwhile.
-    to, source = to.detach(), source.detach()
-
-    def land() -> None:
-        with unobserved():
-            to.copy_(source)
-
-    driver.timeline.enqueue(stream, buffer(source), buffer(to), land)
+def _is_dense(host: torch.Tensor) -> bool:
+    return torch.ops.aten.is_non_overlapping_and_dense.default(host)

@@ -1,223 +1,118 @@
-"""The functions of `torch.cuda`, which `torch.npu` and `torch.mps` share, name for name."""
+"""Devices, streams and generators by index: the calls that a vendor's Python layer makes into native code."""
 
-import contextlib
-import uuid
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+import functools
+import warnings
+from collections.abc import Callable
 
 import torch
 
 from devsafe.sim.driver import Driver
-from devsafe.sim.streams import Event, Stream
+from devsafe.sim.identity import Properties
 
-Device = torch.device | str | int | None
-
-
-@dataclass(frozen=True)
-class Properties:
-    name: str
-    uuid: uuid.UUID
-    total_memory: int
-    pci_bus_id: int
-    pci_device_id: int = 0
-    pci_domain_id: int = 0
-    major: int = 8
-    minor: int = 0
-    multi_processor_count: int = 108
-    max_threads_per_multi_processor: int = 2048
-    regs_per_multiprocessor: int = 65536
-    shared_memory_per_block: int = 49152
-    L2_cache_size: int = 40 * 2**20
-    warp_size: int = 32
-    is_integrated: int = 0
-    is_multi_gpu_board: int = 0
-    gcnArchName: str = ""
-
-
-class _Scope(contextlib.ContextDecorator):
-    """A context that can be entered again, as torch's device and stream contexts can."""
-
-    def __init__(self, enter: Callable[[], Callable[[], None]]) -> None:
-        self._enter = enter
-        self._undo: list[Callable[[], None]] = []
-
-    def __enter__(self) -> None:
-        self._undo.append(self._enter())
-
-    def __exit__(self, *exception: object) -> None:
-        self._undo.pop()()
+StreamKey = tuple[int, int, int]  # stream id, device index, device type: torch's order
 
 
 class Devices:
     def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+        self.driver = driver
+        type_name = {"cuda": "CUDA", "npu": "PrivateUse1", "mps": "MPS"}[driver.backend]
+        self.device_type = int(getattr(torch._C._autograd.DeviceType, type_name))
+        self.generators = tuple(self._generator(index) for index in range(driver.spec.devices))
+        self._sync_debug_mode = 0
+        self._watchers: list[Callable[[str], None]] = []
 
-    def is_available(self) -> bool:
-        return self._driver.count() > 0
+    def _generator(self, index: int) -> torch.Generator:
+        generator = torch.Generator(torch.device(self.driver.backend, index))
+        generator.seed()
+        self.driver.native.sim_set_generator(index, generator._cdata)  # type: ignore[attr-defined]
+        return generator
 
-    def device_count(self) -> int:
-        return self._driver.count()
+    def current(self) -> int:
+        return self.driver.index()
 
-    def init(self) -> None:
-        self._driver.start()
+    def select(self, index: int) -> None:
+        index = self.driver.index(index)
+        self.driver.native.sim_set_device(index)
+        self.driver.make_context(index)
 
-    _lazy_init = init
-
-    def _lazy_call(self, callable: Callable[[], None], **kwargs: object) -> None:
-        callable()
-
-    def is_initialized(self) -> bool:
-        return self._driver.started
-
-    def _is_in_bad_fork(self) -> bool:
-        return self._driver.forked
-
-    def current_device(self) -> int:
-        return self._driver.index()
-
-    def set_device(self, device: Device) -> None:
-        self._driver.native.sim_set_device(self._driver.index(device))
-
-    def _exchange_device(self, device: int) -> int:
-        if device < 0:
+    def exchange(self, index: int) -> int:
+        """Enter a device's scope. The runtime is not called for the current device, so that gets no context."""
+        if index < 0:
             return -1
-        before = self.current_device()
-        self.set_device(device)
+        before = self.current()
+        if index != before:
+            self.select(index)
         return before
 
-    _maybe_exchange_device = _exchange_device
+    def restore(self, index: int) -> int:
+        """Leave a device's scope. torch takes care that this makes no context."""
+        if index < 0:
+            return -1
+        before = self.current()
+        self.driver.native.sim_set_device(self.driver.index(index))
+        return before
 
-    def device(self, device: Device) -> _Scope:
-        def enter() -> Callable[[], None]:
-            before = self.current_device()
-            self.set_device(device)
-            return lambda: self.set_device(before)
+    def properties(self, index: int) -> Properties:
+        index = self.driver.index(index)
+        return Properties.of(self.driver.spec, self.driver.cards[index])
 
-        return _Scope(enter)
+    def can_access_peer(self, index: int, peer: int) -> bool:
+        return self.driver.spec.peer_access and self.driver.index(index) != self.driver.index(peer)
 
-    def synchronize(self, device: Device = None) -> None:
-        torch.accelerator.synchronize(self._driver.index(device))
+    def synchronize(self) -> None:
+        index = self.current()
+        self.driver.make_context(index)
+        self.driver.wait_device(index)
 
-    def _sleep(self, cycles: int) -> None:
-        """Nothing to do: a simulated stream is already as slow as a stream can be."""
+    def sleep(self, cycles: int) -> None:
+        self.driver.sleep(self.current())
 
-    def get_device_properties(self, device: Device = None) -> Properties:
-        spec, index = self._driver.spec, self._driver.index(device)
-        card = self._driver.cards[index]
-        return Properties(f"devsafe simulated {spec.backend}", uuid.UUID(spec.uuid(card)), spec.memory, card)
+    def current_stream(self, index: int) -> StreamKey:
+        index, stream = self.driver.stream(self.driver.index(index))
+        return stream, index, self.device_type
 
-    def get_device_name(self, device: Device = None) -> str:
-        return self.get_device_properties(device).name
+    def default_stream(self, index: int) -> StreamKey:
+        return 0, self.driver.index(index), self.device_type
 
-    def get_device_capability(self, device: Device = None) -> tuple[int, int]:
-        properties = self.get_device_properties(device)
-        return properties.major, properties.minor
-
-    def can_device_access_peer(self, device: Device, peer_device: Device) -> bool:
-        return self._driver.spec.peer_access and self._driver.index(device) != self._driver.index(peer_device)
-
-    def is_bf16_supported(self, including_emulation: bool = True) -> bool:
-        return True
-
-    def get_amp_supported_dtype(self) -> list[torch.dtype]:
-        return [torch.float16, torch.bfloat16]
-
-
-class Streams:
-    Stream, Event = Stream, Event
-
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._type = int(
-            getattr(
-                torch._C._autograd.DeviceType,
-                {"npu": "PrivateUse1"}.get(driver.backend, driver.backend.upper()),
+    def set_stream(self, stream_id: int, device_index: int, device_type: int) -> None:
+        if device_type != self.device_type:
+            raise RuntimeError(
+                f"Expected a {self.driver.backend} stream, but got one of another device type."
             )
-        )
+        self.exchange(device_index)
+        self.driver.native.sim_set_stream(device_index, stream_id)
 
-        Event.nanoseconds_between = driver.nanoseconds_between
+    def sync_debug_mode(self) -> int:
+        return self._sync_debug_mode
 
-    def _wrap(self, index: int, stream: int) -> torch.Stream:
-        return Stream(stream_id=stream, device_index=index, device_type=self._type)
+    def set_sync_debug_mode(self, mode: int) -> None:
+        """1 warns, and 2 raises, whenever the host waits for a stream."""
+        if mode not in (0, 1, 2):
+            raise RuntimeError("invalid value of debug_mode, expected one of 0,1,2")
+        self._sync_debug_mode = mode
+        self.before_waits(self._report_wait)
 
-    def current_stream(self, device: Device = None) -> torch.Stream:
-        return self._wrap(*self._driver.stream(self._driver.index(device)))
+    def _report_wait(self, question: str) -> None:
+        if question != "wait_stream":
+            return
+        message = f"called a synchronizing {self.driver.backend.upper()} operation"
+        if self._sync_debug_mode == 2:
+            raise RuntimeError(message)
+        if self._sync_debug_mode == 1:
+            warnings.warn(message, stacklevel=3)
 
-    def default_stream(self, device: Device = None) -> torch.Stream:
-        return self._wrap(self._driver.index(device), 0)
-
-    def set_stream(self, stream: torch.Stream | None) -> None:
-        if stream is not None:
-            self._driver.native.sim_set_device(self._driver.index(stream.device))
-            self._driver.native.sim_set_stream(stream.device_index, stream.stream_id)
-
-    def stream(self, stream: torch.Stream | None) -> _Scope:
-        def enter() -> Callable[[], None]:
-            before = [self.current_stream(stream.device), self.current_stream()] if stream else []
-            self.set_stream(stream)
-
-            def undo() -> None:
-                for earlier in before:
-                    self.set_stream(earlier)
-
-            return undo
-
-        return _Scope(enter)
-
-    def is_current_stream_capturing(self) -> bool:
-        return False
+    def before_waits(self, watcher: Callable[[str], None]) -> None:
+        """From now on, tell `watcher` the name of the driver's method whenever the host is about to wait."""
+        if watcher in self._watchers:
+            return
+        self._watchers.append(watcher)
+        for question in ("wait_device", "wait_stream", "wait_event"):
+            answer = getattr(self.driver, question)
+            setattr(self.driver, question, functools.partial(_watched, watcher, question, answer))
 
 
-class Randomness:
-    """Seeding does not start the runtime, so a program may seed before it forks or sets its mask."""
-
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        cards = range(driver.spec.devices)
-        self.default_generators = tuple(
-            torch.Generator(torch.device(driver.backend, index)) for index in cards
-        )
-        for index, generator in enumerate(self.default_generators):
-            generator.seed()
-            driver.native.sim_set_generator(index, generator._cdata)  # type: ignore[attr-defined]
-
-    def manual_seed(self, seed: int) -> None:
-        self.default_generators[self._driver.native.sim_device()].manual_seed(int(seed))
-
-    def manual_seed_all(self, seed: int) -> None:
-        for generator in self.default_generators:
-            generator.manual_seed(int(seed))
-
-    def seed(self) -> None:
-        self.default_generators[self._driver.native.sim_device()].seed()
-
-    def seed_all(self) -> None:
-        self.manual_seed_all(self.default_generators[0].seed())
-
-    def initial_seed(self) -> int:
-        return self.default_generators[self._driver.index()].initial_seed()
-
-    def get_rng_state(self, device: Device = None) -> torch.Tensor:
-        return self.default_generators[self._driver.index(device)].get_state()
-
-    def set_rng_state(self, new_state: torch.Tensor, device: Device = None) -> None:
-        self.default_generators[self._driver.index(device)].set_state(new_state)
-
-    def get_rng_state_all(self) -> list[torch.Tensor]:
-        return [self.get_rng_state(index) for index in range(self._driver.count())]
-
-    def set_rng_state_all(self, new_states: Iterable[torch.Tensor]) -> None:
-        for index, state in enumerate(new_states):
-            self.set_rng_state(state, index)
-
-
-def public(*parts: object) -> dict[str, Any]:
-    """The attributes that `parts` offer to a device module."""
-    hidden = ("_driver", "_type", "_wrap", "_usage")
-    return {
-        name: getattr(part, name)
-        for part in parts
-        for name in dir(part)
-        if not name.startswith("__") and name not in hidden
-    }
+def _watched(
+    watcher: Callable[[str], None], question: str, answer: Callable[..., None], *numbers: int
+) -> None:
+    watcher(question)
+    answer(*numbers)

@@ -1,5 +1,6 @@
 """One process's driver: it loads the native code and answers its questions."""
 
+import collections
 import contextlib
 import ctypes
 import os
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from devsafe.sim import build
+from devsafe.sim.device_checks import checked_operators
 from devsafe.sim.machine import Machine
 from devsafe.sim.masks import visible_cards
 from devsafe.sim.timeline import Clock, Stream, Timeline
@@ -21,25 +23,42 @@ class Usage(ctypes.Structure):
 
     _fields_ = tuple(
         (name, ctypes.c_int64)
-        for name in ("bytes", "peak", "blocks", "allocated_bytes", "allocated_blocks", "limit")
+        for name in (
+            "bytes",
+            "peak",
+            "blocks",
+            "allocated_bytes",
+            "allocated_blocks",
+            "limit",
+            "contexts",
+            "peak_blocks",
+        )
     )
 
 
 _INT, _LONG, _POINTER = ctypes.c_int, ctypes.c_int64, ctypes.c_void_p
 _SIGNATURES = {
-    "sim_install": (ctypes.c_char_p, ctypes.c_char_p),
+    "sim_install": (ctypes.c_char_p, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_double, _LONG, _LONG),
     "sim_start": (None, _INT, _POINTER, _INT, _INT, _POINTER, _POINTER, _LONG),
+    "sim_route": (None, ctypes.c_char_p, ctypes.c_char_p),
     "sim_set_generator": (None, _INT, _POINTER),
     "sim_device": (_INT,),
     "sim_set_device": (None, _INT),
     "sim_stream": (_LONG, _INT),
     "sim_set_stream": (None, _INT, _LONG),
     "sim_usage": (ctypes.POINTER(Usage), _INT),
-    "sim_pin": (None, _POINTER, _LONG),
+    "sim_pin": (ctypes.c_bool, _POINTER, _LONG),
+    "sim_charge": (ctypes.c_bool, _INT, _LONG),
     "sim_zero_segment": (None, _POINTER),
     "sim_card": (_LONG, _POINTER),
     "sim_export_offset": (_LONG, _POINTER),
-    "sim_await_upload": (None, _POINTER),
+    "sim_await_copy": (None, _POINTER),
+    "sim_tick": (_LONG,),
+    "sim_follow": (None, _LONG, _INT, _POINTER),
+    "sim_catch_up": (None, _INT, _POINTER),
+    "sim_finish": (None, _INT, _POINTER),
+    "sim_settle_shared": (None,),
+    "sim_sleep": (None, _LONG),
 }
 
 
@@ -48,6 +67,15 @@ def unobserved() -> Iterator[None]:
     """Hide the simulator's own tensor work from autograd and from the program's modes."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
         yield
+
+
+def stream_key(stream: Stream) -> int:
+    return stream[0] << 32 | stream[1]
+
+
+def _packed(clock: Clock) -> tuple[int, Any]:
+    numbers = [number for stream, tick in clock.items() for number in (stream_key(stream), tick)]
+    return len(numbers), (_LONG * len(numbers))(*numbers)
 
 
 def size_text(nbytes: int) -> str:
@@ -60,10 +88,13 @@ def size_text(nbytes: int) -> str:
 class Driver:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.spec, self.backend = machine, machine.spec, machine.spec.backend
-        self.timeline = Timeline(self.spec.late, self.spec.seed)
         self.cards: list[int] = []  # fixed when the runtime starts
         self.reclaim: Callable[[], None] = lambda: None  # frees exports that no receiver holds any more
+        # Lets other processes see what this one has written to their memory, up to a clock.
+        self.reveal: Callable[[Clock], None] = lambda clock: None
         self.module: Any = None  # torch.cuda or its kin, once it is in place
+        self.failed_allocations: collections.Counter[int] = collections.Counter()  # by index
+        self.shared_events: set[int] = set()  # those that other processes may wait for
         self._events: dict[int, tuple[int, Clock, int]] = {}
         self._started_in: int | None = None
         self._starting = threading.Lock()
@@ -72,6 +103,7 @@ class Driver:
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(self.native, name)
             function.restype, function.argtypes = result, arguments
+        self.timeline = Timeline(self.spec.late, self.spec.seed, self.native.sim_tick)
         self.operators = torch.library.Library("devsafe_sim", "FRAGMENT")
         self.operators.define("ask(str question, int[] numbers) -> int")
         self.operators.impl(
@@ -79,7 +111,9 @@ class Driver:
         )
         if self.backend == "npu":
             torch.utils.rename_privateuse1_backend("npu")
-        if error := self.native.sim_install(self.backend.encode()):
+        checked = " ".join(checked_operators() if self.backend == "cuda" else ())
+        settings = self.spec.late, self.spec.seed, self.spec.max_pinned
+        if error := self.native.sim_install(self.backend.encode(), checked.encode(), *settings):
             raise RuntimeError(f"The simulator does not fit torch {torch.__version__}: {error.decode()}")
 
     # The runtime
@@ -136,6 +170,22 @@ class Driver:
             self.refuse_index(device)
         return device
 
+    def has_context(self, index: int) -> bool:
+        return self.started and bool(self.usage(index).contexts)
+
+    def make_context(self, index: int) -> None:
+        """A process's first real use of a card costs memory there, until the process ends."""
+        usage = self.usage(self.index(index))
+        with self._starting:
+            if usage.contexts:
+                return
+            if not self.native.sim_charge(index, self.spec.context):
+                raise self.error(
+                    f"out of memory\nCard {index} has no room for a context. (The card is simulated.)"
+                )
+            usage.contexts = 1
+            self.machine.count("contexts", self.cards[index])
+
     def error(self, message: str) -> RuntimeError:
         return torch.AcceleratorError(f"{self.backend.upper()} error: {message}")
 
@@ -152,6 +202,7 @@ class Driver:
     def out_of_memory(self, index: int, nbytes: int, attempt: int) -> None:
         if attempt == 0:
             return self.reclaim()
+        self.failed_allocations[index] += 1
         free = self.spec.memory - self.machine.used(self.cards[index])
         raise torch.OutOfMemoryError(
             f"{self.backend.upper()} out of memory. Tried to allocate {size_text(nbytes)}. "
@@ -160,14 +211,46 @@ class Driver:
             f"This process has {size_text(self.usage(index).bytes)} in use. (The card is simulated.)"
         )
 
+    def refuse_pinning(self, nbytes: int) -> None:
+        raise self.error(
+            f"out of memory\nPinning {size_text(nbytes)} more would pass the {size_text(self.spec.max_pinned)} "
+            f"that the simulated {self.spec.platform} allows a process. Use pageable memory, or smaller buffers."
+        )
+
     # Streams and events
 
     def stream(self, index: int) -> Stream:
         return index, self.native.sim_stream(index)
 
     def _wait(self, index: int, clock: Clock) -> None:
+        self.make_context(index)
         self.machine.count("waits", self.cards[index])
+        self._finish(clock)
+
+    def _finish(self, clock: Clock) -> None:
+        self.native.sim_catch_up(*_packed(clock))
         self.timeline.wait(clock)
+        self.native.sim_finish(*_packed(clock))
+
+    def _poll(self, clock: Clock) -> bool:
+        if not self.timeline.poll(clock):
+            return False
+        self._finish(clock)
+        return True
+
+    def order(self, stream: Stream, after: Clock) -> None:
+        self.timeline.follow(stream, after)
+        self.native.sim_follow(stream_key(stream), *_packed(after))
+
+    def sleep(self, index: int) -> None:
+        """Keep the current stream busy until the host waits for it."""
+        self.make_context(index)
+        self.native.sim_sleep(stream_key(self.stream(index)))
+        self.timeline.hold(self.stream(index), 0, 0, lambda: None)
+
+    def await_copy(self, tensor: torch.Tensor) -> None:
+        """From now on a kernel that uses the tensor's memory asks the timeline first."""
+        self.native.sim_await_copy(tensor.untyped_storage()._cdata)
 
     def wait_device(self, index: int) -> None:
         self._wait(index, self.timeline.device_now(index))
@@ -179,16 +262,27 @@ class Driver:
         self._wait(*self._events[event][:2])
 
     def query_stream(self, index: int, stream: int) -> bool:
-        return self.timeline.poll(self.timeline.now((index, stream)))
+        return self._poll(self.timeline.now((index, stream)))
 
     def query_event(self, event: int) -> bool:
-        return self.timeline.poll(self._events[event][1])
+        return self._poll(self._events[event][1])
 
     def record(self, event: int, index: int, stream: int) -> None:
+        self.make_context(index)
         self._events[event] = index, self.timeline.now((index, stream)), time.perf_counter_ns()
+        if event in self.shared_events:
+            self.finish_event(event)
+
+    def finish_event(self, event: int) -> None:
+        """Another process cannot make this one's work land, so a card is always quick to reach a shared event."""
+        self._finish(self._events[event][1])
+
+    def clear_event(self, event: int) -> None:
+        index, _, moment = self._events[event]
+        self._events[event] = index, {}, moment
 
     def follow(self, event: int, index: int, stream: int) -> None:
-        self.timeline.follow((index, stream), self._events[event][1])
+        self.order((index, stream), after=self._events[event][1])
 
     def nanoseconds_between(self, first: int, second: int) -> int:
         return self._events[second][2] - self._events[first][2]

@@ -2,24 +2,30 @@
 
 An exported storage moves into its process's arena, an anonymous file that receivers map. The arena begins with
 one byte per export, which the receiver clears when it lets go; until then the sender keeps the memory.
+A kernel's write to such memory reaches the other processes late, as a copy does.
 """
 
+import functools
 import itertools
 import json
 import mmap
 import os
+import threading
 import uuid
 import weakref
 from typing import Any
 
 import torch
 
-from devsafe.sim.copies import buffer, on_host
+from devsafe.sim.copies import buffer, copy_on, on_host
 from devsafe.sim.driver import Driver, unobserved
 from devsafe.sim.machine import memory_file, open_anonymous
+from devsafe.sim.timeline import Clock
 
 _PRIVATE, _FOREIGN = -1, -2  # as in native/memory.h
 _COUNTERS = 2**24
+# A card finishes a write that nobody waits for, and a receiver may be polling for it.
+_LONGEST_DELAY_SECONDS = 2.0
 
 
 class Ipc:
@@ -30,13 +36,57 @@ class Ipc:
         self._end = _COUNTERS
         self._serials = itertools.count()
         self._lent: dict[int, torch.UntypedStorage] = {}
+        self._held_back: dict[int, Clock] = {}  # for each buffer, when its latest write was launched
+        self._timer: threading.Timer | None = None
 
     def install(self) -> None:
         storage: Any = torch.UntypedStorage
         storage._share_cuda_ = lambda storage: self.export(storage)
         storage._new_shared_cuda = staticmethod(self.open)
         storage._release_ipc_counter_cuda = staticmethod(self.release)
-        self.driver.reclaim = self.collect
+        self.driver.reclaim, self.driver.reveal = self.collect, self.reveal
+        self.driver.operators.define("hold_back(Tensor written, Tensor before) -> ()")
+        self.driver.operators.impl("hold_back", self.hold_back, "CPU")
+        # Unlike atexit, this also runs in multiprocessing's forked children.
+        threading._register_atexit(self._exit)  # type: ignore[attr-defined]
+
+    def hold_back(self, written: torch.Tensor, before: torch.Tensor) -> None:
+        """Take back what a kernel has just written to shared memory, and queue it as a copy."""
+        driver, stream = self.driver, self.driver.stream(written.device.index)
+        with unobserved(), driver.timeline.lock:
+            shared = on_host(written)
+            after = shared.clone()
+            shared.copy_(before)
+            driver.await_copy(written)
+            land = functools.partial(copy_on, stream, shared, after, tick=driver.timeline.tick(), final=True)
+            driver.timeline.enqueue(stream, buffer(after), buffer(shared), land)
+            self._held_back[buffer(shared)] = driver.timeline.now(stream)
+            if self._timer is None:
+                self._start_timer()
+
+    def reveal(self, clock: Clock) -> None:
+        """Another process is about to learn that the work up to `clock` is done."""
+        with self.driver.timeline.lock:
+            self.driver.native.sim_settle_shared()
+            for shared in list(self._held_back):
+                self.driver.timeline.land_into(shared, clock)
+
+    def _start_timer(self) -> None:
+        self._timer = threading.Timer(_LONGEST_DELAY_SECONDS, self._land_all)
+        self._timer.daemon = True
+        self._timer.start()
+
+    def _land_all(self) -> None:
+        with self.driver.timeline.lock:
+            held_back, self._held_back, self._timer = self._held_back, {}, None
+            for shared, clock in held_back.items():
+                self.driver.timeline.land_into(shared, clock)
+
+    def _exit(self) -> None:
+        if self.driver.started and (timer := self._timer):
+            timer.cancel()
+            timer.join()
+            self._land_all()
 
     def export(self, storage: torch.UntypedStorage) -> tuple[Any, ...]:
         driver, index = self.driver, self.driver.index(storage.device)
@@ -51,7 +101,9 @@ class Ipc:
         with unobserved(), driver.timeline.lock:
             self.collect()
             whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            # The receiver waits for an event that is recorded here.
             driver.timeline.touch(driver.stream(index), buffer(on_host(whole)))
+            self.reveal(driver.timeline.now(driver.stream(index)))
             if offset == _PRIVATE:
                 offset = self._reserve(storage.nbytes())
                 if driver.spec.platform == "wsl2":
@@ -100,11 +152,13 @@ class Ipc:
                 storage = torch.ops.devsafe_sim.import_from(fd, offset, nbytes, index, card).untyped_storage()
         finally:
             os.close(fd)
-        weakref.finalize(storage, self._release_from, os.getpid(), arena, counter)
+        weakref.finalize(storage, self._release_from, os.getpid(), index, arena, counter)
         return storage
 
-    def _release_from(self, importer: int, arena: bytes, counter: int) -> None:
+    def _release_from(self, importer: int, index: int, arena: bytes, counter: int) -> None:
         if importer == os.getpid():  # not in a forked child
+            # torch waits for the stream here.
+            self.reveal(self.driver.timeline.now(self.driver.stream(index)))
             self.release(arena, counter)
 
     def release(self, arena: bytes, counter: int) -> None:

@@ -20,13 +20,14 @@ BACKENDS = ("cuda", "npu", "mps")
 PLATFORMS = ("linux", "wsl2", "container")
 MAX_CARDS = 16
 SLOTS = 256  # processes that use the cards at one time
-COUNTERS = ("uploads", "downloads", "peer_copies", "waits")
+COUNTERS = ("uploads", "downloads", "peer_copies", "waits", "contexts")
+_BLOCK = 512  # the least that a card hands out
 _TABLES = ("held", *COUNTERS)
 _FLOCK = struct.Struct("hhqqi4x")
 _SIZE = 8 * (len(_TABLES) * MAX_CARDS * SLOTS + MAX_CARDS)
 
 
-def parse_size(size: int | str) -> int:
+def parse_size(size: int | str, name: str = "memory") -> int:
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(size), re.IGNORECASE)
     if match:
         number, prefix, binary = match.groups()
@@ -34,7 +35,7 @@ def parse_size(size: int | str) -> int:
         if nbytes := int(float(number) * (1024 if binary else 1000) ** power):
             return nbytes
     raise ValueError(
-        f'memory is {size!r}. Give a positive size, such as "16GiB", "500MB" or a number of bytes.'
+        f'{name} is {size!r}. Give a positive size, such as "16GiB", "500MB" or a number of bytes.'
     )
 
 
@@ -56,6 +57,7 @@ class Spec:
     peer_access: bool
     late: float
     seed: int
+    context: int = 0
 
     @classmethod
     def of(
@@ -67,6 +69,7 @@ class Spec:
         peer_access: bool = True,
         late: float = 1.0,
         seed: int = 0,
+        context: int | str = 0,
     ) -> "Spec":
         if sys.platform != "linux":
             raise RuntimeError(
@@ -79,9 +82,17 @@ class Spec:
         if not isinstance(devices, int) or not 1 <= devices <= MAX_CARDS:
             raise ValueError(f"devices is {devices!r}. Give a whole number from 1 to {MAX_CARDS}.")
         if not 0 <= late <= 1:
-            raise ValueError(f"late is {late!r}. Give the share of copies that finish late, from 0 to 1.")
+            raise ValueError(f"late is {late!r}. Give the share of work that finishes late, from 0 to 1.")
         devices = 1 if backend == "mps" else devices
-        return cls(backend, devices, parse_size(memory), platform, bool(peer_access), float(late), seed)
+        context = 0 if context in (0, "0") else parse_size(context, "context")
+        return cls(
+            backend, devices, parse_size(memory), platform, bool(peer_access), float(late), seed, context
+        )
+
+    @property
+    def max_pinned(self) -> int:
+        """The most host memory that one process may pin."""
+        return 512 * 2**20 if self.platform == "wsl2" else 2**63 - 1
 
     def uuid(self, card: int) -> str:
         # Stable between runs, and different for machines that behave differently, as with real hardware.
@@ -102,6 +113,7 @@ class CardStats:
     downloads: int
     peer_copies: int
     waits: int
+    contexts: int = 0
 
     @property
     def copies(self) -> int:
@@ -178,7 +190,9 @@ class Machine:
 
     def stats(self, card: int) -> CardStats:
         counts = [sum(self._row(counter, card)) for counter in COUNTERS]
-        return CardStats(self.spec.uuid(card), self.spec.memory, self.used(card), self.peaks[card], *counts)
+        # A context is never free. Even with no size given, a card that has had one does not look untouched.
+        peak = max(self.peaks[card], _BLOCK if sum(self._row("contexts", card)) else 0)
+        return CardStats(self.spec.uuid(card), self.spec.memory, self.used(card), peak, *counts)
 
 
 def open_anonymous(path: str, token: str) -> int | None:

@@ -1,85 +1,75 @@
-"""The memory functions of `torch.cuda` and its kin. Nothing is cached, so reserved equals allocated."""
+"""The allocator's calls, by index. Nothing is cached, so reserved equals allocated."""
 
 from typing import Any
 
-from devsafe.sim.device_api import Device
-from devsafe.sim.driver import Driver, Usage, size_text
+import torch
 
-_COUNTS = ("num_alloc_retries", "num_ooms", "num_sync_all_streams", "num_device_alloc", "num_device_free")
+from devsafe.sim.driver import Driver, Usage
+
+_COUNTS = ("num_alloc_retries", "num_sync_all_streams", "num_device_alloc", "num_device_free")
 
 
-def _figures(current: int = 0, peak: int = 0, allocated: int = 0) -> dict[str, dict[str, int]]:
-    figures = {"current": current, "peak": peak, "allocated": allocated, "freed": allocated - current}
-    return {"all": figures, "small_pool": dict.fromkeys(figures, 0), "large_pool": figures}
+def _figures(current: int = 0, peak: int = 0, allocated: int = 0) -> dict[str, int]:
+    return {"current": current, "peak": peak, "allocated": allocated, "freed": allocated - current}
+
+
+def _pools(figures: dict[str, int]) -> dict[str, dict[str, int]]:
+    return {"all": dict(figures), "small_pool": _figures(), "large_pool": dict(figures)}
 
 
 class Memory:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
+        self._raw: dict[int, torch.UntypedStorage] = {}  # by address
 
-    def _usage(self, device: Device) -> Usage:
+    def usage(self, index: int) -> Usage:
         if not self._driver.started:
             return Usage()
         self._driver.reclaim()
-        return self._driver.usage(self._driver.index(device))
+        return self._driver.usage(self._driver.index(index))
 
-    def memory_allocated(self, device: Device = None) -> int:
-        return self._usage(device).bytes
+    def stats(self, index: int) -> dict[str, Any]:
+        usage = self.usage(index)
+        stats: dict[str, Any] = dict.fromkeys(_COUNTS, 0)
+        stats["num_ooms"] = self._driver.failed_allocations[index]
+        for name in ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes"):
+            stats[name] = _pools(_figures(usage.bytes, usage.peak, usage.allocated_bytes))
+        for name in ("allocation", "segment", "active"):
+            stats[name] = _pools(_figures(usage.blocks, usage.peak_blocks, usage.allocated_blocks))
+        for name in ("inactive_split", "inactive_split_bytes"):
+            stats[name] = _pools(_figures())
+        stats.update(oversize_allocations=_figures(), oversize_segments=_figures(), max_split_size=-1)
+        return stats
 
-    def max_memory_allocated(self, device: Device = None) -> int:
-        return self._usage(device).peak
+    def reset_peak(self, index: int) -> None:
+        usage = self.usage(index)
+        usage.peak, usage.peak_blocks = usage.bytes, usage.blocks
 
-    def reset_peak_memory_stats(self, device: Device = None) -> None:
-        usage = self._usage(device)
-        usage.peak = usage.bytes
-
-    def reset_accumulated_memory_stats(self, device: Device = None) -> None:
-        usage = self._usage(device)
+    def reset_accumulated(self, index: int) -> None:
+        usage = self.usage(index)
         usage.allocated_bytes, usage.allocated_blocks = usage.bytes, usage.blocks
+        self._driver.failed_allocations[index] = 0
 
-    memory_reserved = memory_cached = memory_allocated
-    max_memory_reserved = max_memory_cached = max_memory_allocated
-    reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
-
-    def memory_stats_as_nested_dict(self, device: Device = None) -> dict[str, Any]:
-        usage = self._usage(device)
-        sizes = _figures(usage.bytes, usage.peak, usage.allocated_bytes)
-        counts = _figures(usage.blocks, usage.blocks, usage.allocated_blocks)
-        return {
-            **dict.fromkeys(("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes"), sizes),
-            **dict.fromkeys(("allocation", "segment", "active"), counts),
-            **dict.fromkeys(("inactive_split", "inactive_split_bytes"), _figures()),
-            **dict.fromkeys(_COUNTS, 0),
-        }
-
-    def memory_stats(self, device: Device = None) -> dict[str, int]:
-        flat = dict.fromkeys(_COUNTS, 0)
-        for name, pools in self.memory_stats_as_nested_dict(device).items():
-            for pool, figures in pools.items() if name not in _COUNTS else ():
-                flat |= {f"{name}.{pool}.{figure}": value for figure, value in figures.items()}
-        return dict(sorted(flat.items()))
-
-    def memory_summary(self, device: Device = None, abbreviated: bool = False) -> str:
-        usage = self._usage(device)
-        return f"Simulated card: {size_text(usage.bytes)} allocated, {size_text(usage.peak)} at peak\n"
-
-    def mem_get_info(self, device: Device = None) -> tuple[int, int]:
-        driver, index = self._driver, self._driver.index(device)
+    def free_and_total(self, index: int) -> tuple[int, int]:
+        driver, index = self._driver, self._driver.index(index)
+        driver.make_context(index)
         driver.reclaim()
         return driver.spec.memory - driver.machine.used(driver.cards[index]), driver.spec.memory
 
-    def set_per_process_memory_fraction(self, fraction: float, device: Device = None) -> None:
-        if not 0 <= fraction <= 1:
-            raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
-        self._driver.usage(self._driver.index(device)).limit = int(fraction * self._driver.spec.memory)
+    def set_fraction(self, fraction: float, index: int) -> None:
+        self._driver.usage(self._driver.index(index)).limit = int(fraction * self._driver.spec.memory)
 
-    def get_per_process_memory_fraction(self, device: Device = None) -> float:
-        return min(1.0, self._driver.usage(self._driver.index(device)).limit / self._driver.spec.memory)
+    def fraction(self, index: int) -> float:
+        return min(1.0, self._driver.usage(self._driver.index(index)).limit / self._driver.spec.memory)
 
-    def get_allocator_backend(self) -> str:
-        return "native"
-
-    def empty_cache(self) -> None:
+    def collect(self) -> None:
         self._driver.reclaim()
 
-    ipc_collect = empty_cache
+    def allocate(self, nbytes: int, stream: int) -> int:
+        storage = torch.UntypedStorage(nbytes, device=self._driver.backend)
+        self._raw[storage.data_ptr()] = storage
+        return storage.data_ptr()
+
+    def free(self, address: int) -> None:
+        if self._raw.pop(address, None) is None and address:
+            raise RuntimeError(f"invalid device pointer: {address:#x}")

@@ -1,67 +1,56 @@
 """What cannot be simulated says so, before it reaches a compiler or a driver that is not there."""
 
 import sys
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from devsafe._inherit import when_imported
+from devsafe.sim.patching import assign, refusal
+
+_kernels = refusal("Custom device kernels", "Use a plain PyTorch path")
 
 
-def _refusal(what: str, instead: str) -> Callable[..., NoReturn]:
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise NotImplementedError(
-            f"{what} cannot be simulated by devsafe. {instead}, or run this on real hardware."
-        )
-
-    return refuse
-
-
-def install(backend: str) -> None:
-    graphs = _refusal("CUDA graphs", "Run the step eagerly")
-    kernels = _refusal("Custom device kernels", "Use a plain PyTorch path")
-    cuda: Any = torch.cuda
-    cuda.CUDAGraph.__new__ = cuda.graph.__init__ = cuda.graph_pool_handle = cuda.make_graphed_callables = (
-        graphs
-    )
-    cuda._compile_kernel = cuda.ExternalStream.__new__ = cuda.caching_allocator_alloc = kernels
-    cuda.jiterator._create_jit_fn = cuda.jiterator._create_multi_output_jit_fn = kernels
-    torch.mps.compile_shader = kernels
+def install() -> None:
+    _refuse_native_resources()
+    assign(torch.cuda, _compile_kernel=_kernels)
     # CuPy and Numba would hand the address to a real driver.
-    torch.Tensor.__cuda_array_interface__ = property(_no_interface)  # type: ignore[assignment]
-
-    def triton() -> None:
-        refuse = _refusal("Triton kernels", "Use a plain PyTorch path")
-        sys.modules["triton.runtime.jit"].JITFunction.run = refuse
-        sys.modules["triton.runtime.autotuner"].Autotuner.run = refuse
-
-    def extensions() -> None:
-        module: Any = sys.modules["torch.utils.cpp_extension"]
-        module._get_cuda_arch_flags = module._join_cuda_home = kernels
-
-    when_imported("triton", triton)
-    when_imported("torch.utils.cpp_extension", extensions)
-    _refuse_inductor(backend)
+    assign(torch.Tensor, __cuda_array_interface__=property(_no_interface))
+    when_imported("triton", _refuse_triton)
+    when_imported("torch.utils.cpp_extension", _refuse_extensions)
 
 
-def _no_interface(tensor: torch.Tensor) -> NoReturn:
+def _refuse_native_resources() -> None:
+    allocators = refusal("Memory pools and custom allocators", "Use the default allocator")
+    for name in ("MemPool", "HostMemPool", "CUDAPluggableAllocator", "LocalizedAllocator"):
+        if hasattr(torch.cuda, name):
+            assign(getattr(torch.cuda, name), __new__=allocators)
+    assign(torch.cuda.gds.GdsFile, __new__=refusal("GPUDirect Storage", "Read the file on the host"))
+    if hasattr(torch.cuda, "GreenContext"):
+        contexts = refusal("Green contexts", "Use plain streams")
+        assign(torch.cuda.GreenContext, __new__=contexts, create=contexts, max_workqueue_concurrency=contexts)
+        assign(torch.cuda.green_contexts, _is_locality_software_supported=lambda: False)
+        if hasattr(torch.cuda.green_contexts, "SMPartition"):
+            assign(torch.cuda.green_contexts.SMPartition, __new__=contexts, from_device=contexts)
+    if hasattr(torch.accelerator, "Graph"):
+        assign(torch.accelerator.Graph, __new__=refusal("torch.accelerator.Graph", "Use torch.cuda.graph"))
+    tuning = refusal("TunableOp", "Leave the tuning out")
+    assign(torch.cuda.tunable, tune_gemm_in_file=tuning, mgpu_tune_gemm_in_file=tuning)
+    capabilities = refusal("The list of a card's dtypes", "Try the dtype")
+    assign(torch._C, _accelerator_getDeviceCapability=capabilities)
+
+
+def _refuse_triton() -> None:
+    refuse = refusal("Triton kernels", "Use a plain PyTorch path")
+    assign(sys.modules["triton.runtime.jit"].JITFunction, run=refuse)
+    assign(sys.modules["triton.runtime.autotuner"].Autotuner, run=refuse)
+
+
+def _refuse_extensions() -> None:
+    assign(sys.modules["torch.utils.cpp_extension"], _get_cuda_arch_flags=_kernels, _join_cuda_home=_kernels)
+
+
+def _no_interface(tensor: Any) -> NoReturn:
     raise AttributeError(
         "__cuda_array_interface__ cannot be simulated by devsafe: custom kernels need real hardware."
     )
-
-
-def _refuse_inductor(backend: str) -> None:
-    wrapper: Any = torch._TorchCompileInductorWrapper
-    compile_graph = wrapper.__call__
-    refuse = _refusal(
-        "Triton kernels from torch.compile", 'Pass backend="aot_eager" or set TORCH_COMPILE_DISABLE=1'
-    )
-
-    def call(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
-        values = [node.meta.get("example_value") for node in graph.graph.nodes]
-        if any(isinstance(value, torch.Tensor) and value.device.type == backend for value in values):
-            refuse()
-        return compile_graph(self, graph, inputs, **options)
-
-    wrapper.__call__ = call

@@ -5,6 +5,9 @@ from typing import Any
 import torch
 
 from devsafe.sim.driver import unobserved
+from devsafe.sim.kernels import DISPATCH_KEYS
+
+_inductor = torch.library.Library("inductor", "IMPL")
 
 
 def install(backend: str) -> None:
@@ -30,3 +33,8 @@ def install(backend: str) -> None:
 
     storage_type.__new__ = staticmethod(new)
     storage_type.resize_ = resize
+
+    def resize_in_graph(tensor: torch.Tensor, nbytes: int) -> None:
+        resize(tensor.untyped_storage(), nbytes)
+
+    _inductor.impl("resize_storage_bytes_", resize_in_graph, DISPATCH_KEYS[backend], allow_override=True)

@@ -1,20 +1,31 @@
-"""When a non-blocking copy lands: only once something has waited for it.
+"""When a non-blocking copy or a collective lands: only once something has waited for it.
 
-Kernels run at once, so only copies are queued. Order is kept with vector clocks: a stream's clock says how far
-into each stream's copies it is known to be.
+Order is kept with vector clocks: a stream's clock says how far into each stream's work it is known to be.
+Kernels are not queued here. native/backlog.h reorders them, by the same clocks.
 """
 
+import itertools
 import random
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
 Stream = tuple[int, int]  # device index, stream id
 Clock = dict[Stream, int]
 
+EVERY_STREAM = 2**32 - 1  # an id that stands for all the streams of its device
 # A real queue is finite too. Without a bound, a program that never waits would hold every buffer for ever.
 QUEUE_DEPTH = 4096
+
+
+class Arrival(Protocol):
+    """Data that other processes have yet to send."""
+
+    def has_arrived(self) -> bool: ...
+
+    def wait(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -24,73 +35,96 @@ class Copy:
     source: int
     target: int
     land: Callable[[], object]
+    needs: Arrival | None = None
 
     def within(self, clock: Clock) -> bool:
         return self.clock[self.stream] <= clock.get(self.stream, 0)
 
 
 class Timeline:
-    def __init__(self, late: float, seed: int) -> None:
-        self.lock = threading.RLock()
+    def __init__(self, late: float, seed: int, tick: Callable[[], int] | None = None) -> None:
+        """`tick` gives a number above that of all the work launched so far."""
+        self.lock = threading.Condition(threading.RLock())  # whoever waits for an arrival lets go of it
+        self.tick = tick or itertools.count(1).__next__
         self._late, self._random = late, random.Random(seed)
-        self._clocks: defaultdict[Stream, Clock] = defaultdict(dict)
-        self._queue: list[Copy] = []
+        self._followed: defaultdict[Stream, Clock] = defaultdict(dict)
+        self._queue: dict[Copy, None] = {}  # oldest first
         self._polled: set[Copy] = set()
 
     def now(self, stream: Stream) -> Clock:
         with self.lock:
-            return dict(self._clocks.get(stream, {}))
+            return {**self._followed[stream], stream: self.tick()}
 
     def device_now(self, index: int) -> Clock:
         with self.lock:
-            return _merged(clock for stream, clock in self._clocks.items() if stream[0] == index)
+            streams = [stream for stream in self._followed if stream[0] == index]
+            return _merged(self.now(stream) for stream in [*streams, (index, EVERY_STREAM)])
 
     def follow(self, stream: Stream, clock: Clock) -> None:
         """Order `stream`'s later work after `clock`. The host does not wait."""
         with self.lock:
-            self._clocks[stream] = _merged([self._clocks[stream], clock])
+            self._followed[stream] = _merged([self._followed[stream], clock])
 
     def enqueue(self, stream: Stream, source: int, target: int, land: Callable[[], object]) -> None:
-        """Queue a copy between two buffers, which are known here only by number."""
+        """Queue a copy between two buffers, which are known here only by number. A seeded share lands at once."""
         with self.lock:
-            self._clocks[stream][stream] = self._clocks[stream].get(stream, 0) + 1
-            self._queue.append(Copy(stream, self.now(stream), source, target, land))
+            self.hold(stream, source, target, land)
             if self._random.random() >= self._late:
                 self.touch(stream, target)
+
+    def hold(
+        self,
+        stream: Stream,
+        source: int,
+        target: int,
+        land: Callable[[], object],
+        needs: Arrival | None = None,
+    ) -> None:
+        """Queue a copy that is always late."""
+        with self.lock:
+            self._queue[Copy(stream, self.now(stream), source, target, land, needs)] = None
             if len(self._queue) > QUEUE_DEPTH:
-                self._land(self._queue[: QUEUE_DEPTH // 4])
+                self._land(list(self._queue)[: QUEUE_DEPTH // 4])
 
     def wait(self, clock: Clock) -> None:
         with self.lock:
             self._land([copy for copy in self._queue if copy.within(clock)])
 
     def poll(self, clock: Clock) -> bool:
-        """Say no the first time that a copy is asked about, and finish it the second, so that polling ends."""
+        """Say no the first time that a copy is asked about, and yes the second, so that polling ends."""
         with self.lock:
             unfinished = {copy for copy in self._queue if copy.within(clock)}
             if unfinished and not unfinished & self._polled:
                 self._polled |= unfinished
                 return False
-            self.wait(clock)
-            return True
+            return all(copy.needs.has_arrived() for copy in unfinished if copy.needs)
 
     def touch(self, stream: Stream, buffer: int) -> bool:
-        """Land what a kernel on `stream` must find in `buffer`, and no more. Say whether a copy into it remains."""
+        """Land what a kernel on `stream` must find in `buffer`, and no more. Say whether a copy still needs it."""
         with self.lock:
-            clock, needed, due = self._clocks[stream], {buffer}, []
-            for copy in reversed(self._queue):
-                if copy.within(clock) and (copy.target in needed or copy.source in needed):
-                    needed |= {copy.source, copy.target}
-                    due.append(copy)
-            self._land(due[::-1])
-            return any(copy.target == buffer for copy in self._queue)
+            self._land(self._leading_to(buffer, self.now(stream)))
+            return any(buffer in (copy.source, copy.target) for copy in self._queue)
+
+    def land_into(self, buffer: int, clock: Clock) -> None:
+        with self.lock:
+            self._land(self._leading_to(buffer, clock))
+
+    def _leading_to(self, buffer: int, clock: Clock) -> list[Copy]:
+        needed, due = {buffer}, []
+        for copy in reversed(self._queue):
+            if copy.within(clock) and (copy.target in needed or copy.source in needed):
+                needed |= {copy.source, copy.target}
+                due.append(copy)
+        return due[::-1]
 
     def _land(self, copies: list[Copy]) -> None:
         for copy in copies:
-            if copy in self._queue:  # landing frees buffers, and a finalizer may have waited meanwhile
-                copy.land()
-                self._queue.remove(copy)
+            if copy.needs:
+                copy.needs.wait()
+            if copy in self._queue:  # another thread, or a finalizer, may have landed it meanwhile
+                del self._queue[copy]
                 self._polled.discard(copy)
+                copy.land()
 
 
 def _merged(clocks: Iterable[Clock]) -> Clock:

@@ -1,11 +1,12 @@
 import argparse
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import devsafe
-from tests.checkpoints import LAYOUTS, assert_same, trained, weights
+from tests.checkpoints import LAYOUTS, OLD, assert_same, trained, weights
 
 MIB = 2**20
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
@@ -70,7 +71,7 @@ def test_a_training_state_ignores_the_card_it_was_saved_from(tmp_path, keys):
     assert loaded["0.weight"].is_cuda and loaded["0.weight"].data_ptr() == loaded["2.weight"].data_ptr()
 
 
-@pytest.mark.parametrize("layout", ["index", "torch.save", "old torch.save"])
+@pytest.mark.parametrize("layout", ["index", "torch.save", *OLD, "distributed"])
 def test_too_big_for_the_card_leaves_nothing_allocated(little_room, tmp_path, layout):
     path = LAYOUTS[layout](tmp_path, {key: torch.ones(10 * MIB) for key in "abc"})
     before = torch.cuda.memory_allocated(0), torch.cuda.memory_reserved(0)
@@ -78,6 +79,7 @@ def test_too_big_for_the_card_leaves_nothing_allocated(little_room, tmp_path, la
         devsafe.CheckpointError, match=r"too big for the memory of cuda:0.*120\.0 MiB"
     ) as caught:
         devsafe.load(path, "cuda:0")
+    assert re.search(r"has [\d,.]+ [MG]iB free of [\d,.]+ [MG]iB: it needs", str(caught.value))
     # The error is still alive here, as it is in a handler that retries.
     assert isinstance(caught.value.__cause__, torch.OutOfMemoryError)
     assert (torch.cuda.memory_allocated(0), torch.cuda.memory_reserved(0)) == before
@@ -108,3 +110,40 @@ def test_a_card_that_is_not_there(tmp_path):
     count = torch.cuda.device_count()
     with pytest.raises(devsafe.DeviceResolutionError, match=f"no cuda:{count}: this process sees {count}"):
         devsafe.load(LAYOUTS["safetensors"](tmp_path, weights()), f"cuda:{count}")
+
+
+@every_layout
+@pytest.mark.parametrize("keys", [None, ["big.weight", "small"]])
+def test_skipped_entries_never_visit_the_card(tmp_path, layout, keys):
+    tensors = {"big.weight": torch.ones(4 * MIB), "small": torch.ones(2), "other": torch.ones(3)}
+    path = LAYOUTS[layout](tmp_path, tensors)
+    torch.cuda.reset_peak_memory_stats(0)
+    before = torch.cuda.max_memory_allocated(0)
+    loaded = devsafe.load(path, "cuda:0", keys=keys, skip=iter(["big.*"]))
+    assert torch.cuda.max_memory_allocated(0) - before < MIB
+    assert_same({"big.weight": loaded.pop("big.weight")}, {"big.weight": tensors["big.weight"]}, "cpu")
+    assert_same(loaded, {key: tensors[key] for key in keys or tensors if key != "big.weight"}, "cuda:0")
+
+
+@pytest.mark.parametrize("layout", ["torch.save", *OLD, "distributed"])
+def test_skip_reaches_nested_entries_and_keeps_ties(tmp_path, layout):
+    model, optimizer = trained()
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "rng": [torch.get_rng_state()]}
+    state["ema"] = state["model"]
+    loaded = devsafe.load(
+        LAYOUTS[layout](tmp_path, state), "cuda:0", skip=["rng", "ema", "optimizer.**.step"]
+    )
+    assert_same(loaded["model"], state["model"], "cuda:0")
+    assert_same(loaded["ema"], state["model"], "cpu")
+    moments = loaded["optimizer"]["state"][0]
+    assert moments["exp_avg"].is_cuda and moments["step"].is_cpu and loaded["rng"][0].is_cpu
+    if layout != "distributed":  # That format stores each name apart.
+        assert loaded["model"]._metadata == state["model"]._metadata
+        for part in (loaded["model"], loaded["ema"]):
+            assert part["0.weight"].data_ptr() == part["2.weight"].data_ptr()
+
+
+def test_skip_leaves_a_parameter_a_parameter(tmp_path):
+    torch.save({"weight": torch.nn.Parameter(torch.ones(2)), "rng": torch.ones(1)}, tmp_path / "run.pt")
+    weight = devsafe.load(tmp_path / "run.pt", "cuda:0", skip="rng")["weight"]
+    assert weight.is_cuda and weight.is_leaf and isinstance(weight, torch.nn.Parameter)

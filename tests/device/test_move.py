@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from devsafe import DeviceMismatchError, DeviceResolutionError, check_device, move, move_async, synchronize
+from devsafe._backend import side_stream
 
 LARGE = 2**18  # elements; too many to be packed
 both_sizes = pytest.mark.parametrize("size", [100, LARGE], ids=["packed", "alone"])
@@ -181,9 +182,9 @@ def test_between_cards(mover, size, stall):
 
 
 @both_sizes
-def test_an_async_upload_neither_waits_for_compute_nor_loses_its_source(size, stall):
+def test_an_async_upload_neither_waits_for_compute_nor_loses_its_pageable_source(size, stall):
     move_async([torch.ones(size).pin_memory() for _ in range(2)], "cuda").wait()  # A first use may block.
-    batch = [torch.full((size,), 7.0).pin_memory() for _ in range(2)]
+    batch = [torch.full((size,), 7.0) for _ in range(2)]
     source, value = weakref.ref(batch[0]), torch.ones(1, device="cuda")
     stall()
     late = value.to("cpu", non_blocking=True)
@@ -195,6 +196,43 @@ def test_an_async_upload_neither_waits_for_compute_nor_loses_its_source(size, st
     assert source() is None
     assert all(tensor.cpu().eq(7).all() for tensor in moved)
     assert late.item() == 1
+
+
+@both_sizes
+def test_an_async_upload_of_pinned_memory_does_not_wait_for_later_compute(size, stall):
+    batch = [torch.full((size,), 7.0).pin_memory() for _ in range(2)]
+    source, value = weakref.ref(batch[0]), torch.ones(1, device="cuda")
+    move_async(batch, "cuda").wait()  # A first use may block.
+    value.to("cpu", non_blocking=True)
+    transfer = move_async(batch, "cuda")
+    del batch
+    stall()
+    late = value.to("cpu", non_blocking=True)
+    assert source() is not None
+    moved = transfer.wait()
+    assert not torch.cuda.current_stream().query()
+    assert source() is None
+    assert all(tensor.cpu().eq(7).all() for tensor in moved)
+    assert late.item() == 1
+
+
+@pytest.mark.parametrize(("source", "target"), [("cpu", "cuda"), ("cuda", "cpu")])
+@both_movers
+def test_a_large_tensor_crosses_in_chunks(mover, source, target, monkeypatch):
+    monkeypatch.setattr("devsafe._tensors._pump.CHUNK_BYTES", 2**18)
+    batch = [torch.arange(3.0 * LARGE, device=source).view(shape) for shape in [(-1,), (2, -1), (-1, 3)]]
+    batch.append(batch[1].t())
+    with Crossings() as crossings:
+        moved = mover(batch, target)
+    assert {(nbytes <= 2**18, pinned) for _, nbytes, pinned in crossings.host_ends} == {(True, True)}
+    torch.testing.assert_close(moved, batch, check_device=False, check_stride=True, rtol=0, atol=0)
+
+
+def test_packing_under_autocast():
+    with torch.autocast("cpu", torch.bfloat16), torch.autocast("cuda", torch.bfloat16):
+        there = move([torch.ones(2).half(), torch.ones(2).half()], "cuda", dtype=torch.float32)
+        back = move(move(there, "cuda", dtype=torch.half), "cpu", dtype=torch.float64)
+    assert [(x.dtype, x.tolist()) for x in back] == [(torch.float64, [1, 1])] * 2
 
 
 def test_transfers_in_flight_do_not_share_a_buffer(stall):
@@ -210,6 +248,36 @@ def test_on_a_stream_of_the_callers_own(stall):
         stall()
         batch[1].add_(6)
         assert move(batch, "cpu")[1].tolist() == [6] * 5
+
+
+@both_sizes
+@pytest.mark.parametrize("called_on", ["that stream", "the default stream"])
+def test_the_program_may_be_given_the_librarys_side_stream(size, called_on, stall):
+    """torch hands out 32 streams in turn, and gives a freed block to the next tensor of its stream."""
+    side = side_stream(torch.device("cuda", 0))
+    theirs = next(stream for stream in [torch.cuda.Stream() for _ in range(32)] if stream == side)
+    caller = theirs if called_on == "that stream" else torch.cuda.default_stream()
+
+    def scribble():
+        with torch.cuda.stream(theirs):
+            for _ in range(2):
+                torch.full((size,), -1.0, device="cuda")
+
+    with torch.cuda.stream(theirs):
+        stall()
+    scribble()
+    with torch.cuda.stream(caller):
+        upload = move_async([torch.full((size,), 7.0) for _ in range(2)], "cuda")
+        scribble()
+        batch = upload.wait()
+        stall()
+        doubled = [tensor * 2 for tensor in batch]
+        del upload, batch
+        scribble()
+        download = move_async(doubled, "cpu")
+        del doubled
+        scribble()
+        assert all(tensor.eq(14).all() for tensor in download.wait())
 
 
 @both_movers

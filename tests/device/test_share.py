@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from devsafe import PeerGoneError, device_id, share
-from devsafe._sharing._ipc_probe import probe_ipc
+from devsafe._ipc._probe import probe_ipc
 from devsafe._torch_private import open_handle
 from tests import receivers
 from tests.receivers import eventually, read, running
@@ -35,7 +35,7 @@ def baseline():
 
 
 def test_auto_uses_handles_where_the_probe_has_seen_them_work():
-    assert probe_ipc("cuda", fresh=True) == (True, "a tensor crossed between two processes intact")
+    assert probe_ipc("cuda", fresh=True) == (True, "a tensor crossed between two processes intact", True)
     with warnings.catch_warnings(action="error"):
         assert receivers.make(100, "cuda").transport == "ipc"
 

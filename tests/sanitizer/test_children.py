@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.processes import LOOPBACK
+from tests.processes import LOOPBACK, run_script
 from tests.sanitizer.checking import check, where
 
 CHILDREN = """
@@ -32,7 +32,7 @@ CHILDREN = """
 
 
 def test_forked_spawned_executed_and_killed_children(tmp_path):
-    found = check(tmp_path, CHILDREN)["findings"]
+    found = check(tmp_path, CHILDREN, fresh=True)["findings"]
     assert [(where(finding)[0], finding["count"], finding["processes"]) for finding in found] == [
         ('download().sum(), "repeated"', 4, 4),
         ('download().sum(), "killed"', 1, 1),
@@ -102,3 +102,52 @@ def test_a_ray_worker_that_loads_onto_card_0(ray_findings):
 def test_plain_and_threaded_ray_workers_that_return_an_unfinished_copy(ray_findings):
     assert where(ray_findings["unwaited-read"])[1].endswith("non_blocking=True)")
     assert ray_findings["unwaited-read"]["processes"] == 2
+
+
+def test_a_worker_that_gets_the_check_from_its_jobs_runtime_env(tmp_path, shared_ray):
+    source = """
+        from casebook.local_ray import join_ray
+
+        def download():
+            import torch
+            torch.ones(2, device="cuda").to("cpu", non_blocking=True).sum()
+
+        with join_ray() as ray:
+            ray.get(ray.remote(num_gpus=1)(download).remote())
+    """
+    assert [finding["rule"] for finding in check(tmp_path, source, env=shared_ray)["findings"]] == [
+        "unwaited-read"
+    ]
+
+
+POOL = """
+    import multiprocessing, pytest, torch
+    from devsafe.sanitizer import SanitizerError, current_check, join, sanitize
+
+    def race():
+        torch.ones(2, device="cuda").to("cpu", non_blocking=True).sum()
+
+    def visit(check):
+        with join(check):
+            race()
+
+    def stay(check):
+        join(check)
+
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        with sanitize(raises=False) as report:
+            pool.apply(race)
+            pool.apply(visit, [check := current_check()])
+            pool.apply(race)
+            pool.apply(stay, [check])
+            pool.apply(race)
+        assert [(finding.rule, finding.count) for finding in report.findings] == [("unwaited-read", 2)]
+        with pytest.raises(SanitizerError, match="has ended"):
+            pool.apply(visit, [check])
+    with pytest.raises(SanitizerError, match="No check is running"):
+        current_check()
+"""
+
+
+def test_a_worker_that_was_running_is_checked_while_it_has_joined(tmp_path):
+    run_script(tmp_path, POOL, sim="--devices 1")

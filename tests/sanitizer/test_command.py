@@ -54,7 +54,7 @@ def test_without_a_finding_the_status_and_the_output_are_the_commands(tmp_path):
 
 
 def test_a_command_that_never_imports_torch_is_not_called_clean(tmp_path):
-    text = check(tmp_path, "pass", status=0)["text"]
+    text = check(tmp_path, "pass", status=0, fresh=True)["text"]
     assert "nothing was checked" in text and "no findings" not in text
 
 

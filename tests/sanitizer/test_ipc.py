@@ -63,3 +63,9 @@ def test_on_linux_only_the_tensor_received_as_another_card_is_reported(tmp_path)
     (finding,) = check(tmp_path, MASKS, "--devices 3")["findings"]
     assert finding["rule"] == "mislabelled-import"
     assert where(finding) == ['queue.get(), "another card"', "queue.put(second)"]
+
+
+def test_an_import_that_the_driver_refuses_is_one_finding_with_its_cause(tmp_path):
+    source = MASKS.replace("exitcode == 0", "exitcode == 1")
+    (finding,) = check(tmp_path, source, "--devices 3 --no-peer-access")["findings"]
+    assert finding["rule"] == "mislabelled-import"

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from devsafe.sanitizer import sanitize
+from tests.processes import run_script
 
 
 def train():
@@ -77,6 +78,41 @@ def test_torch_is_as_it_was_afterwards():
     assert [dict(vars(owner)) for owner in owners] == before
     assert torch._C._len_torch_dispatch_stack() == 0
     assert "sanitizer" not in os.environ.get("DEVSAFE_ON_TORCH_IMPORT", "")
+
+
+@pytest.mark.parametrize("path", [None, "", os.pathsep.join(["first", "", "last"])])
+def test_the_environment_is_as_it_was_afterwards(monkeypatch, path):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    if path is not None:
+        monkeypatch.setenv("PYTHONPATH", path)
+    before = dict(os.environ)
+    with pytest.raises(KeyError), sanitize():
+        outer = dict(os.environ)
+        assert outer["PYTHONPATH"] != path
+        with sanitize():
+            assert os.environ != outer
+        assert os.environ == outer
+        raise KeyError
+    assert os.environ == before
+
+
+def test_a_path_that_the_block_adds_is_kept(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", "old")
+    before = dict(os.environ)
+    with sanitize():
+        os.environ["PYTHONPATH"] += os.pathsep + "new"
+    assert os.environ == {**before, "PYTHONPATH": f"old{os.pathsep}new"}
+
+
+def test_a_simulator_installed_in_the_block_still_reaches_children(tmp_path):
+    program = """
+        import subprocess, sys, devsafe
+
+        with devsafe.sanitizer.sanitize():
+            devsafe.sim.install(devices=3)
+        subprocess.run([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"])
+    """
+    assert run_script(tmp_path, program).stdout == "3\n"
 
 
 def test_a_thread_may_outlive_the_block():

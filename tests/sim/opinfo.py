@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 import devsafe.sim
 from benchmarks.record import save
 
-REQUIRED = 0.99
+REQUIRED = 0.99  # of the operators compared, the share that must agree
+COMPARED = 0.9  # of the operators chosen, the share for which the CPU must give a result
 CRASH = "the interpreter crashed"
 UNDEFINED_VALUES = ("empty", "new_empty", "resize_")
 
@@ -62,6 +63,8 @@ def weighted_sum(result):
 def compare(op, device):
     """How many samples agreed, forward and backward. Raises at the first that does not."""
     supported = op.supported_dtypes("cpu")
+    if device.startswith("cuda") and not op.supported_dtypes("cuda"):
+        return 0, 0  # a card refuses it, and so does the simulator
     dtype = next(
         (d for d in (torch.float32, torch.complex64, torch.int64, torch.uint8) if d in supported), None
     )
@@ -121,6 +124,8 @@ def main():
     args = parser.parse_args()
     devsafe.sim.install(args.backend)
     warnings.simplefilter("ignore")
+    if unknown := set(args.names) - {op.name for op in op_db}:
+        parser.error(f"torch's database has no operator called {', '.join(sorted(unknown))}.")
     ops = [number for number, op in enumerate(op_db) if not args.names or op.name in args.names]
     ops = random.Random(0).sample(ops, args.sample) if args.sample else ops
     forward = backward = 0
@@ -135,11 +140,13 @@ def main():
     tested = len(ops) - len(untested)
     agree = tested - len(differ)
     print(f"{agree} of {tested} operators agree ({forward} samples, {backward} with gradients)")
-    print(f"no CPU result to compare with: {', '.join(untested) or 'none'}")
+    print(f"only on the CPU, or only on a card: {', '.join(untested) or 'none'}")
     if args.out:
         row = {"backend": args.backend, "operators": tested, "agree": agree, "samples": forward}
         row |= {"with_gradients": backward, "differ": differ, "no_cpu_result": untested}
         save(args.out, [row], command="make opinfo", simulated=True)
+    if tested < COMPARED * len(ops) or not tested:
+        return f"Only {tested} of {len(ops)} operators were compared with the CPU, which is too few to pass."
     return agree < REQUIRED * tested or CRASH in differ.values()
 
 

@@ -29,7 +29,8 @@ def test_a_ragged_batch_takes_one_copy_and_one_wait_per_card(tmp_path, backend):
         }}
         for mover in (devsafe.move, lambda *arguments: devsafe.move_async(*arguments).wait()):
             on_card, spent = cost(lambda: mover(batch, cards[-1]))
-            assert spent == [*idle, (1, 1)], spent
+            # On MPS any host tensor may be an unfinished download, which takes a wait to rule out.
+            assert spent == [*idle, (1, 2 if "{backend}" == "mps" else 1)], spent
             _, spent = cost(lambda: mover(on_card, cards[-1]))
             assert spent == [*idle, (0, 0)], spent
             back, spent = cost(lambda: mover(on_card, "cpu"))
@@ -68,6 +69,7 @@ def test_a_full_card_raises_torchs_own_error_and_keeps_nothing(tmp_path):
         x = torch.ones(2**21, device="cuda")
         with pytest.warns(devsafe.StagingWarning, match="out of memory"):
             parcel = devsafe.share(x)
-        assert parcel.transport == "host" and parcel.open("cpu").eq(1).all()
+            assert parcel.transport == "host"
+        assert parcel.open("cpu").eq(1).all()
     """
     run_script(tmp_path, source, sim="--memory 14MiB")

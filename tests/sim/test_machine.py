@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.processes import environment, run, run_script
+from tests.processes import environment, run, run_script, start
 
 
 @pytest.mark.parametrize("backend", ["cuda", "npu", "mps"])
@@ -114,17 +114,16 @@ def test_what_cannot_be_simulated_says_so(tmp_path):
 
         x = torch.ones(16, 16, device="cuda")
         attempts = [
-            torch.cuda.CUDAGraph,
-            lambda: torch.cuda.make_graphed_callables(torch.sin, (x,)),
+            lambda: torch.cuda.CUDAGraph().raw_cuda_graph(),
+            lambda: torch.cuda.jiterator._create_jit_fn("template <typename T> T f(T x) { return x; }")(x),
             lambda: torch.cudnn_grid_sampler(x[None, None], x.view(1, 8, 16, 2)),
             lambda: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
             lambda: CUDAExtension("kernel", ["kernel.cu"]),
-            lambda: torch.compile(lambda x: x.sin())(x),
+            lambda: torch.cuda.ExternalStream(0xDEAD),
         ]
         for attempt in attempts:
             with pytest.raises(RuntimeError, match="cannot be simulated"):
                 attempt()
-        assert torch.equal(torch.compile(lambda x: x.cos(), backend="aot_eager")(x), x.cos())
     """
     run_script(tmp_path, program, sim="")
 
@@ -143,9 +142,9 @@ def test_racing_processes_compile_once(tmp_path):
         '#!/bin/sh\necho >> "$0.log"\nwhile [ "$1" != -o ]; do shift; done\n: > "$2"; sleep 2; echo whole > "$2"'
     )
     compiler.chmod(0o755)
-    env = environment(XDG_CACHE_HOME=str(tmp_path), CXX=str(compiler))
-    program = [sys.executable, "-c", "from devsafe.sim.build import library; print(library().read_text())"]
-    racers = [subprocess.Popen(program, env=env, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    env = {"XDG_CACHE_HOME": str(tmp_path), "CXX": str(compiler)}
+    program = "from devsafe.sim.build import library; print(library().read_text())"
+    racers = [start("-c", program, env=env, stdout=subprocess.PIPE, text=True) for _ in range(2)]
     assert [racer.communicate()[0].strip() for racer in racers] == ["whole"] * 2
     assert (tmp_path / "compiler.log").read_text() == "\n"
 
@@ -160,7 +159,7 @@ def test_racing_processes_compile_once(tmp_path):
     ],
 )
 def test_the_commands_status(arguments, status, message):
-    assert message in run("-m", "devsafe", "sim", *arguments, status=status).stderr
+    assert message in run("-m", "devsafe", "sim", *arguments, status=status, fresh=True).stderr
 
 
 def test_the_environments_own_sitecustomize_still_runs(tmp_path):
@@ -169,4 +168,4 @@ def test_the_environments_own_sitecustomize_still_runs(tmp_path):
         "import os, sys; assert os.environ['SEEN_BY'] == str(os.getpid()) and 'torch' not in sys.modules"
     )
     path = os.pathsep.join([str(tmp_path), environment()["PYTHONPATH"]])
-    run("-m", "devsafe", "sim", "--", sys.executable, "-c", program, env={"PYTHONPATH": path})
+    run("-m", "devsafe", "sim", "--", sys.executable, "-c", program, env={"PYTHONPATH": path}, fresh=True)

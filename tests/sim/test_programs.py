@@ -1,12 +1,22 @@
 """Larger programs that nobody wrote for the simulator."""
 
+import re
 import sys
 
 from tests.processes import LOOPBACK, TORCHRUN, run, run_script
 
 
 def test_a_seeded_sample_of_torchs_operator_database():
-    assert " operators agree" in run("-m", "tests.sim.opinfo", "--sample", "40").stdout
+    output = run("-m", "tests.sim.opinfo", "--sample", "40").stdout
+    found = re.search(r"(\d+) of (\d+) operators agree \((\d+) samples, (\d+) with gradients", output)
+    agree, compared, samples, with_gradients = map(int, found.groups())
+    assert agree == compared >= 36
+    assert samples > with_gradients > compared
+
+
+def test_the_operator_check_fails_when_it_compares_nothing():
+    done = run("-m", "tests.sim.opinfo", "jiterator_unary", status=1)  # It has no CPU kernel.
+    assert "0 of 0 operators agree" in done.stdout and "too few to pass" in done.stderr
 
 
 def test_hugging_face_training_and_generation_match_the_cpu(tmp_path):

@@ -22,7 +22,7 @@ with open(f"{sys.argv[1]}/rank{os.environ['RANK']}", "w") as file:
 RAY = """
     import json, os
     from concurrent.futures import ThreadPoolExecutor
-    from casebook.local_ray import local_ray
+    from casebook.local_ray import join_ray, local_ray
     import devsafe, devsafe.sim
 
     job = json.loads(os.environ["JOB"])
@@ -45,7 +45,12 @@ RAY = """
         return ray.remote(Worker).options(num_cpus=0, runtime_env=variables, **asking(count)).remote()
 
     # Every worker inherits this stale rank, which must lose to Ray's assignment.
-    with local_ray(num_cpus=1, env={"LOCAL_RANK": "1"}, **asking(job["cards"])) as ray:
+    stale = {"LOCAL_RANK": "1"}
+    if "cards" in job:
+        cluster = local_ray(num_cpus=0, env=stale, **asking(job["cards"]))
+    else:
+        cluster = join_ray(env=stale)
+    with cluster as ray:
         workers = [start(*worker) for worker in job["workers"]]
         reports = ray.get([worker.report.remote() for worker in workers])
         touched = [number for number, stats in enumerate(devsafe.sim.stats()) if stats.peak_bytes]
@@ -81,7 +86,7 @@ def test_torchrun_inside_srun_under_a_reordered_mask(checkpoint):
     ]
     # Even on loopback, torchrun sends a DNS query unless the resolver is told to make none.
     env |= {"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}
-    run("-m", "devsafe", "sim", "--devices", "4", "--", *command, env=env)
+    run("-m", "devsafe", "sim", "--devices", "4", "--", *command, env=env, fresh=True)
     reports = [json.loads((checkpoint / f"rank{rank}").read_text()) for rank in range(2)]
     assert reports == [["cuda:0", 3, False], ["cuda:1", 1, False]]
 
@@ -103,9 +108,9 @@ def test_ray_under_a_starting_mask_with_and_without_noset(checkpoint):
     assert result["driver"] == "cuda:1"
 
 
-def test_ray_on_npus_with_noset_and_two_cards_each(checkpoint):
-    job = {"resource": "NPU", "mask": "ASCEND_RT_VISIBLE_DEVICES", "cards": 4}
-    result = under_ray(checkpoint, "--backend npu --devices 4", {}, workers=[(2, 1), (2, 1)], **job)
+def test_ray_on_npus_with_noset_and_two_cards_each(checkpoint, shared_ray):
+    job = {"resource": "NPU", "mask": "ASCEND_RT_VISIBLE_DEVICES"}
+    result = under_ray(checkpoint, "--backend npu --devices 4", shared_ray, workers=[(2, 1), (2, 1)], **job)
     firsts = [min(map(int, worker["ids"])) for worker in result["workers"]]
     assert [(worker["device"], worker["card"]) for worker in result["workers"]] == [
         (f"npu:{first}", first) for first in firsts
@@ -129,7 +134,7 @@ def test_every_layout_on_a_small_card_of_another_backend(tmp_path, backend):
             devsafe.load("big")
         (card,) = devsafe.sim.stats()
         # Where the card's size is known, what can never fit is refused before the first byte.
-        assert (card.bytes if "{backend}" == "mps" else card.peak_bytes) == 0
+        assert card.bytes == 0 and ("{backend}" == "mps" or card.uploads == 0)
         for number in range(len(LAYOUTS)):
             assert_same(devsafe.load(str(number), "{backend}"), weights(), "{backend}:0")
             assert_same(devsafe.load(str(number), keys=["mask"]), dict(mask=weights()["mask"]), "{backend}:0")

@@ -4,6 +4,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from types import ModuleType
 
 
 def _execute(spec: importlib.machinery.ModuleSpec | None) -> None:
@@ -16,14 +17,17 @@ def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     find = importlib.machinery.PathFinder.find_spec
 
-    def join() -> None:
+    def ours(name: str) -> ModuleType:
         # The child may run in an environment that has torch but not devsafe.
         if importlib.util.find_spec("devsafe") is None:
             _execute(find("devsafe", [os.path.normpath(os.path.join(here, "../../.."))]))
-        importlib.import_module("devsafe._inherit").run_entries()
+        return importlib.import_module(f"devsafe.{name}")
 
     _execute(importlib.util.spec_from_file_location("_devsafe_inherit", os.path.join(here, "../__init__.py")))
-    sys.modules["_devsafe_inherit"].when_imported("torch", join)
+    inherit = sys.modules["_devsafe_inherit"]
+    inherit.when_imported("torch", lambda: ours("_inherit").run_entries())
+    if os.environ.get("DEVSAFE_SIM"):
+        inherit.when_sought(("pynvml", "torch_npu"), lambda: ours("sim.vendors").join())
     # This file hides the environment's own sitecustomize, so run that too.
     others = [
         path for path in sys.path if not os.path.abspath(path).endswith(os.path.join("_inherit", "site"))

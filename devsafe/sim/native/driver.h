@@ -1,7 +1,6 @@
-// The interfaces through which torch's core reaches a backend: device guard, generator and hooks.
+// The interfaces through which torch's core reaches a backend: device guard and hooks.
 #pragma once
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/MPSHooksInterface.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
@@ -9,7 +8,8 @@
 
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
-#include "memory.h"
+#include "generator.h"
+#include "launch.h"
 
 namespace sim {
 
@@ -21,6 +21,13 @@ inline c10::DeviceIndex count() noexcept {
   }
 }
 
+// torch leaves the driver alone if the card is current already. Otherwise selecting it makes a context there.
+inline c10::DeviceIndex select(c10::Device device) {
+  device = usable(device);
+  if (device.index() != current_index) with_context(device);
+  return std::exchange(current_index, device.index());
+}
+
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   using Device = c10::Device;
   using Stream = c10::Stream;
@@ -29,7 +36,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   mutable std::mutex mutex;
   mutable std::vector<int64_t> spare_events;
   mutable int64_t events = 0;
-  mutable std::atomic<int64_t> streams{0};
+  // As in torch, each card has a pool of 32 streams for each of four priorities, and hands them out in turn.
+  mutable std::atomic<int64_t> streams[kMaxCards][4] = {};
 
   static int64_t id(void* event) { return reinterpret_cast<int64_t>(event); }
   static Stream make(Device device, c10::StreamId stream) { return Stream(Stream::UNSAFE, device, stream); }
@@ -37,7 +45,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return device_type; }
   c10::DeviceIndex deviceCount() const noexcept override { return count(); }
   Device getDevice() const override { return {device_type, current_index}; }
-  void setDevice(Device device) const override { current_index = usable(device).index(); }
+  void setDevice(Device device) const override { select(device); }
   void uncheckedSetDevice(Device device) const noexcept override {
     if (device.has_index()) current_index = device.index();
   }
@@ -48,8 +56,17 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   Stream getStream(Device device) const override { return device = usable(device), make(device, current_stream[device.index()]); }
   Stream getDefaultStream(Device device) const override { return make(usable(device), 0); }
-  Stream getNewStream(Device device, int) const override { return make(usable(device), ++streams); }
-  Stream getStreamFromGlobalPool(Device device, bool) const override { return getNewStream(device, 0); }
+  Stream getNewStream(Device device, int priority) const override {
+    device = with_context(device);
+    backlog.several_streams = true;
+    int pool = std::clamp(-priority, 0, 3);
+    return make(device, 1 + pool * 32 + streams[device.index()][pool]++ % 32);
+  }
+  Stream getStreamFromGlobalPool(Device device, bool urgent) const override { return getNewStream(device, urgent ? -3 : 0); }
+  void recordDataPtrOnStream(const c10::DataPtr& pointer, const Stream& stream) const override {
+    Block* block = pointer.cast_context<Block>(&release);
+    if (block && block->home != key_of(stream.device_index(), stream.id())) block->recorded = true;
+  }
   Stream exchangeStream(Stream stream) const override {
     return make(stream.device(), std::exchange(current_stream[stream.device_index()], stream.id()));
   }
@@ -84,39 +101,19 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 };
 
-// A device generator is a CPU generator with a label.
-struct Generator final : c10::GeneratorImpl {
-  at::Generator host;
-
-  explicit Generator(c10::DeviceIndex index, at::Generator host = at::detail::createCPUGenerator())
-      : GeneratorImpl({device_type, index}, c10::DispatchKeySet(c10::computeDispatchKey({}, {}, device_type))), host(host) {}
-
-  void set_current_seed(uint64_t seed) override { host.set_current_seed(seed); }
-  uint64_t current_seed() const override { return host.current_seed(); }
-  uint64_t seed() override { return host.seed(); }
-  void set_offset(uint64_t offset) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(!offset, "A Philox offset cannot be simulated. Use get_state and set_state.");
-  }
-  uint64_t get_offset() const override { return 0; }
-  void set_state(const c10::TensorImpl& state) override { host.unsafeGetGeneratorImpl()->set_state(state); }
-  c10::intrusive_ptr<c10::TensorImpl> get_state() const override { return host.unsafeGetGeneratorImpl()->get_state(); }
-  Generator* clone_impl() const override { return new Generator(device_.index(), host.clone()); }
-};
-inline auto* default_generators = new at::Generator[kMaxCards];
-
 template <class Interface>
 struct Hooks : Interface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return count() > 0; }
   void init() const override { usable(device_type); }
-  bool hasPrimaryContext(c10::DeviceIndex index) const override { return usage[index].allocated_blocks > 0; }
+  bool hasPrimaryContext(c10::DeviceIndex index) const override { return usage[index].contexts; }
   c10::DeviceIndex deviceCount() const override { return count(); }
   c10::DeviceIndex getCurrentDevice() const override { return current_index; }
   void setCurrentDevice(c10::DeviceIndex index) const override { exchangeDevice(index); }
-  c10::DeviceIndex exchangeDevice(c10::DeviceIndex index) const override {
+  c10::DeviceIndex exchangeDevice(c10::DeviceIndex index) const override { return select({device_type, index}); }
+  c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex index) const override {
     return std::exchange(current_index, usable({device_type, index}).index());
   }
-  c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex index) const override { return exchangeDevice(index); }
   c10::Device getDeviceFromPtr(void*) const override { return {device_type, current_index}; }
   bool isPinnedPtr(const void* address) const override { return pinned.holds(address); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned; }
@@ -126,12 +123,20 @@ struct Hooks : Interface {
   }
 };
 
+inline int64_t most_fft_plans[kMaxCards];  // only a setting, since no plan is ever made
+
 struct CudaHooks final : Hooks<at::CUDAHooksInterface> {
   bool hasCUDA() const override { return count() > 0; }
   int getNumGPUs() const override { return count(); }
   c10::DeviceIndex current_device() const override { return current_index; }
   c10::Allocator* getCUDADeviceAllocator() const override { return &device_allocator; }
   void deviceSynchronize(c10::DeviceIndex index) const override { ask("wait_device", {index}); }
+  bool hasCuSOLVER() const override { return true; }
+  bool hasCuBLASLt() const override { return true; }
+  int64_t cuFFTGetPlanCacheMaxSize(c10::DeviceIndex index) const override { return most_fft_plans[usable({device_type, index}).index()]; }
+  void cuFFTSetPlanCacheMaxSize(c10::DeviceIndex index, int64_t size) const override { most_fft_plans[usable({device_type, index}).index()] = size; }
+  int64_t cuFFTGetPlanCacheSize(c10::DeviceIndex) const override { return 0; }
+  void cuFFTClearPlanCache(c10::DeviceIndex) const override {}
   double batchnormMinEpsilonCuDNN() const override { return 0; }
   std::string showConfig() const override { return "  - CUDA is simulated by devsafe\n"; }
 };
@@ -151,7 +156,8 @@ void replace(const Interface& theirs) {
 }
 
 inline void install_driver() {
-  c10::impl::registerDeviceGuard(device_type, new Guard);
+  std::fill_n(most_fft_plans, kMaxCards, 4096);
+  c10::impl::DeviceGuardImplRegistrar guard(device_type, new Guard);
   c10::SetAllocator(device_type, &device_allocator, UINT8_MAX);
   at::setHostAllocator(device_type, &pinned, UINT8_MAX);
   // On the CUDA wheel, real CUDA must neither be the accelerator nor time DDP with its own events.

@@ -1,14 +1,17 @@
 // What Python cannot give torch: a device guard, allocators, hooks and a fast operator path.
-// Every decision about time, sharing and wording is made in Python, which this code reaches through ask().
+// Decisions about waits, sharing and wording are made in Python, which this code reaches through ask().
 // One translation unit, loaded with ctypes. No exception may leave an extern "C" function.
 
-#include <ATen/native/Resize.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+
+#include <sstream>
 
 #include "state.h"
 #include "memory.h"
 #include "driver.h"
 #include "relabel.h"
 #include "operators.h"
+#include "profiler.h"
 
 using namespace sim;
 
@@ -18,38 +21,51 @@ struct Silence final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
-void resize_storage(const at::Tensor& bytes, int64_t nbytes) {
-  TORCH_CHECK(bytes.storage().resizable(), "Trying to resize storage that is not resizable");
-  Relabeller sides;
-  sides.device = bytes.device();
-  c10::Storage host = sides.to_host(bytes.storage());
-  sides.land_uploads();
-  at::native::resize_bytes_cpu(host.unsafeGetStorageImpl(), nbytes);
-  sides.follow_resizes();
+// Python passes a clock as streams and ticks in turn.
+Clock clock_of(int count, const int64_t* numbers) {
+  Clock clock;
+  for (int i = 0; i < count; i += 2) clock[numbers[i]] = numbers[i + 1];
+  return clock;
 }
 
 void define_helpers() {
   auto& library = *new torch::Library(torch::Library::FRAGMENT, "devsafe_sim", std::nullopt, __FILE__, __LINE__);
   library.def("host(Tensor self) -> Tensor", [](const at::Tensor& self) { return Relabeller().to_host(self); });
   library.def("resize_storage(Tensor bytes, int nbytes) -> ()", &resize_storage);
+  library.def("copy_on(Tensor to, Tensor source, int stream, int tick, bool movable, bool from_host) -> ()", &copy_on);
+  library.def("new_backend", &new_backend);
   library.def("export_to(Tensor bytes, int fd, int offset) -> ()", &export_to);
   library.def("import_from(int fd, int offset, int nbytes, int index, int card) -> Tensor", &import_from);
+}
+
+// Older releases of torch leave it to the vendor to say what autograd does with an operator that has no formula.
+void supply_autograd_fallback() {
+  auto key = c10::DispatchKey::AutogradPrivateUse1;
+  if (device_type != c10::kPrivateUse1 || c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(key)) return;
+  auto& library = *new torch::Library(torch::Library::IMPL, "_", key, __FILE__, __LINE__);
+  library.fallback(torch::autograd::basicAutogradNotImplementedFallback());
 }
 
 }  // namespace
 
 extern "C" {
 
-const char* sim_install(const char* backend) {
+const char* sim_install(const char* backend, const char* checked, double late, int64_t seed, int64_t max_pinned) {
   static std::string error;
   try {
     Silence silence;  // torch warns about each kernel that is overridden
     c10::WarningUtils::WarningHandlerGuard quiet(&silence);
     device_type = c10::Device(backend).type();
+    std::istringstream names(checked);
+    for (std::string name; names >> name;) checked_operators.insert(name);
+    backlog.configure(late, seed);
+    pinned.limit = max_pinned;
     pthread_atfork(nullptr, nullptr, [] { forked = started.load(); });
     install_driver();
+    install_profiler();
     define_helpers();
     route_operators();
+    supply_autograd_fallback();
     return nullptr;
   } catch (const std::exception& caught) {
     return (error = caught.what()).c_str();
@@ -63,6 +79,12 @@ void sim_start(int count, const int64_t* cards, int fd, int slot, int64_t* held,
   started = true;
 }
 
+void sim_route(const char* name, const char* overload) {
+  Silence silence;
+  c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+  if (auto op = c10::Dispatcher::singleton().findSchema({name, overload})) route(*op, DispatchKey::Dense);
+}
+
 void sim_set_generator(int index, c10::GeneratorImpl* generator) {
   default_generators[index] = at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
 }
@@ -72,7 +94,8 @@ void sim_set_device(int index) { current_index = index; }
 int64_t sim_stream(int index) { return current_stream[index]; }
 void sim_set_stream(int index, int64_t stream) { current_stream[index] = stream; }
 Usage* sim_usage(int index) { return &usage[index]; }
-void sim_pin(void* address, size_t nbytes) { pinned.mark(address, nbytes); }
+bool sim_pin(void* address, size_t nbytes) { return pinned.mark(address, nbytes); }
+bool sim_charge(int index, int64_t nbytes) { return ledger.take(card_at[index], nbytes); }
 void sim_zero_segment(c10::StorageImpl* storage) { zero_segment(block_of(*storage)); }
 
 int64_t sim_card(c10::StorageImpl* storage) {
@@ -85,8 +108,19 @@ int64_t sim_export_offset(c10::StorageImpl* storage) {
   return block ? block->export_offset : kForeign;
 }
 
-void sim_await_upload(c10::StorageImpl* storage) {
-  if (Block* block = block_of(*storage)) block->awaits_upload = true;
+void sim_await_copy(c10::StorageImpl* storage) {
+  if (Block* block = block_of(*storage)) block->awaits_copy = true;
+}
+
+int64_t sim_tick() { return ++backlog.ticks; }
+void sim_follow(StreamKey stream, int count, const int64_t* clock) { backlog.follow(stream, clock_of(count, clock)); }
+void sim_catch_up(int count, const int64_t* clock) { backlog.catch_up(clock_of(count, clock)); }
+void sim_finish(int count, const int64_t* clock) { backlog.finish(clock_of(count, clock)); }
+void sim_settle_shared() { backlog.settle_shared(); }
+
+void sim_sleep(StreamKey stream) {
+  Kernel kernel{stream, 0, {}, false, true};
+  backlog.run(kernel, [] {});
 }
 
 }  // extern "C"

@@ -3,6 +3,9 @@
 
 #include <torch/library.h>
 
+#include <unordered_set>
+
+#include "collectives.h"
 #include "driver.h"
 #include "relabel.h"
 
@@ -26,33 +29,106 @@ c10::IValue map_leaves(const c10::IValue& value, const Change& change) {
   return list;
 }
 
+// Operators whose CUDA kernels check the device of every argument, and so take no scalar on the host.
+inline auto& checked_operators = *new std::unordered_set<std::string>;
+
+// What an operator does besides computing, worked out once.
+struct Traits {
+  DispatchKey key;
+  bool waits;    // the host needs its result
+  bool indexes;  // it takes indices on the host
+  bool idle;     // it neither reads nor writes data
+  bool collective;
+  bool checked;
+  bool floats_only;  // the CPU's kernel takes integers too, and CUDA's does not
+
+  Traits(const c10::OperatorHandle& op, DispatchKey key) : key(key) {
+    const std::string& name = op.operator_name().name;
+    collective = name.starts_with("c10d::");
+    waits = op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape) || collective;
+    indexes = among(name, {"aten::index", "aten::_index_put_impl_"});
+    idle = among(name, {"aten::empty", "aten::empty_strided", "aten::set_", "aten::resize_"});
+    checked = checked_operators.contains(c10::toString(op.operator_name()));
+    floats_only = device_type == c10::kCUDA && key == DispatchKey::CPU &&
+                  among(name, {"aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::baddbmm", "aten::baddbmm_",
+                               "aten::addbmm", "aten::addbmm_", "aten::addmv", "aten::addmv_", "aten::dot", "aten::vdot",
+                               "aten::convolution", "aten::avg_pool2d", "aten::avg_pool3d",
+                               "aten::max_pool2d_with_indices", "aten::max_pool3d_with_indices",
+                               "aten::upsample_bilinear2d", "aten::upsample_bicubic2d",
+                               "aten::_upsample_bilinear2d_aa", "aten::_upsample_bicubic2d_aa"});
+  }
+};
+
 // One call: its arguments go to the host side, and its results come back.
 class Call {
  public:
-  Call(const c10::OperatorHandle& op, Stack& stack) : op_(op), stack_(stack), base_(stack.size() - op.schema().arguments().size()) {}
+  Call(const c10::OperatorHandle& op, const Traits& traits, Stack& stack)
+      : op_(op), traits_(traits), stack_(stack), base_(stack.size() - op.schema().arguments().size()) {}
 
-  void run(DispatchKey host_key, bool waits, bool indexes) {
-    static const DispatchKeySet above_kernels = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
-                                                c10::python_ks;
+  void run() {
     find_device();
     c10::impl::ExcludeDispatchKeyGuard below(above_kernels);
-    for (size_t i = 0; i < op_.schema().arguments().size(); ++i) convert(op_.schema().arguments()[i], stack_[base_ + i], indexes);
-    if (indexes ? index_needs_host_ : waits) ask("wait_stream", {device().index(), current_stream[device().index()]});
-    sides_.land_uploads();
-    compute(host_key);
+    for (size_t i = 0; i < op_.schema().arguments().size(); ++i) convert(op_.schema().arguments()[i], stack_[base_ + i]);
+    if (traits_.floats_only) refuse_integers();
+    bool waits = traits_.indexes ? index_needs_host_ : traits_.waits;
+    if (waits) ask("wait_stream", {device().index(), current_stream[device().index()]});
+    for (auto& [ours, host] : sides_.storages()) land_copies(block_of(*ours.unsafeGetStorageImpl()), device().index());
+    Kernel kernel = describe(waits);
+    for (auto& seen : tensors_) if (writes_shared(seen)) seen.before = seen.host.clone();
+    compute(kernel);
     sides_.follow_resizes();
     for (auto& seen : tensors_) if (seen.written) sides_.mirror(seen.ours, seen.host);
+    for (auto& seen : tensors_) if (seen.before.defined()) hold_back(seen);
     for (size_t i = base_; i < stack_.size(); ++i) stack_[i] = map_leaves(stack_[i], [&](auto& value) { return result(value); });
   }
 
  private:
-  struct Seen { at::Tensor ours, host; bool written; };
+  struct Seen { at::Tensor ours, host; bool written; at::Tensor before; };
   const c10::OperatorHandle& op_;
+  const Traits& traits_;
   Stack& stack_;
   size_t base_;
   Relabeller sides_;
   c10::SmallVector<Seen, 6> tensors_;
   bool index_needs_host_ = false;
+
+  static bool is_plain(const at::Tensor& tensor) { return tensor.layout() == c10::kStrided && !tensor.is_nested(); }
+
+  Kernel describe(bool waits) {
+    Kernel kernel{current_key(device().index()), 0, {}, !waits && !traits_.idle && traits_.key == DispatchKey::CPU};
+    if (traits_.idle) return kernel;
+    if (!std::all_of(tensors_.begin(), tensors_.end(), [](Seen& seen) { return is_plain(seen.host); })) {
+      kernel.movable = false;
+      for (auto& [ours, host] : sides_.storages()) kernel.spans.push_back(span_of(host, true));
+      return kernel;
+    }
+    // A collective's schema does not say what it writes.
+    for (auto& seen : tensors_) add_tensor(kernel, seen.host, seen.written || traits_.collective);
+    if (!kernel.movable) return kernel;
+    kernel.op = op_;
+    for (size_t i = base_; i < stack_.size(); ++i) kernel.arguments.push_back(as_launched(stack_[i]));
+    return kernel;
+  }
+
+  // A kernel takes a generator's state and a host scalar's value when it is launched.
+  c10::IValue as_launched(const c10::IValue& argument) const {
+    if (argument.isGenerator()) return argument.toGenerator().clone();
+    if (!argument.isTensor()) return argument;
+    const at::Tensor& tensor = argument.toTensor();
+    bool on_card = std::any_of(tensors_.begin(), tensors_.end(), [&](const Seen& seen) { return seen.host.is_same(tensor); });
+    return on_card || !tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor : tensor.clone();
+  }
+
+  bool writes_shared(const Seen& seen) const {
+    return seen.written && !traits_.idle && is_plain(seen.host) && seen.host.numel() && is_shared(seen.host.storage());
+  }
+
+  // Other processes see a write only once it has been waited for.
+  void hold_back(const Seen& seen) const {
+    if (seen.host.sizes() != seen.before.sizes()) return;
+    Stack stack{seen.ours, seen.before};
+    call_python("devsafe_sim::hold_back", &stack);
+  }
 
   c10::Device device() const { return sides_.device; }
 
@@ -73,9 +149,11 @@ class Call {
     sides_.device = usable(found.value_or(device_type));
   }
 
-  void convert(const c10::Argument& argument, c10::IValue& slot, bool indexes) {
+  void convert(const c10::Argument& argument, c10::IValue& slot) {
     if (slot.isDevice() && slot.toDevice().type() == device_type) {
       slot = c10::Device(c10::kCPU);
+    } else if (slot.isBool() && argument.name() == "pin_memory") {
+      TORCH_CHECK(!slot.toBool() || device_type == c10::kMPS, "Only dense CPU tensors can be pinned");
     } else if (slot.isStorage()) {
       TORCH_CHECK(slot.toStorage().device() == device(), "Attempted to set the storage of a tensor on device \"", device(),
                   "\" to a storage on different device \"", slot.toStorage().device(), "\". The devices must match.");
@@ -84,24 +162,24 @@ class Call {
       at::Generator generator = slot.isNone() ? default_generators[device().index()] : slot.toGenerator();
       TORCH_CHECK(generator.device().type() == device_type, "Expected a '", device_type,
                   "' device type for generator but found '", generator.device().type(), "'");
-      slot = generator.get<Generator>()->host;
+      slot = generator.get<Generator>()->sequence->host();
     } else if (slot.isTensor() || slot.isList()) {
-      bool is_index = indexes && argument.name() == "indices";
+      bool is_index = traits_.indexes && argument.name() == "indices";
       slot = map_leaves(slot, [&](const c10::IValue& value) -> c10::IValue {
-        return value.isTensor() && value.toTensor().defined() ? convert(argument, value.toTensor(), is_index, indexes) : value;
+        return value.isTensor() && value.toTensor().defined() ? convert(argument, value.toTensor(), is_index) : value;
       });
     }
   }
 
-  at::Tensor convert(const c10::Argument& argument, const at::Tensor& tensor, bool is_index, bool indexes) {
-    bool written = argument.alias_info() && argument.alias_info()->isWrite();
+  at::Tensor convert(const c10::Argument& argument, const at::Tensor& tensor, bool is_index) {
+    bool written = argument.alias_info() ? argument.alias_info()->isWrite() : argument.name().starts_with("running_");
     // A host index is uploaded by a blocking copy, and the host must learn how many entries a mask selects.
     if (is_index) index_needs_host_ |= tensor.is_cpu() || tensor.scalar_type() == c10::kBool;
     if (tensor.device() != device()) {
-      TORCH_CHECK(!indexes || written || argument.name() != "self",
+      TORCH_CHECK(!traits_.indexes || written || argument.name() != "self",
                   "indices should be either on cpu or on the same device as the indexed tensor (", tensor.device(), ")");
       bool host_by_design = is_index || among(argument.name(), {"input_lengths", "target_lengths", "cpu_nested_shape_example"});
-      if (!tensor.is_cpu() || !(host_by_design || (tensor.dim() == 0 && !written && takes_host_scalar(argument)))) refuse_mixture(argument, tensor);
+      if (!tensor.is_cpu() || !(host_by_design || (tensor.dim() == 0 && !written && takes_host_scalar(argument, tensor)))) refuse_mixture(argument, tensor);
       return tensor;
     }
     for (auto& seen : tensors_) {
@@ -112,9 +190,21 @@ class Call {
     return tensors_.emplace_back(Seen{tensor, std::move(host), written}).host;
   }
 
-  bool takes_host_scalar(const c10::Argument& argument) const {
+  bool takes_host_scalar(const c10::Argument& argument, const at::Tensor& scalar) const {
+    if (traits_.checked && !scalar.unsafeGetTensorImpl()->is_wrapped_number()) return false;
     const std::string& name = op_.operator_name().name;
     return argument.name() != "index" && !name.ends_with("_loss") && !among(name, {"aten::clamp", "aten::clamp_"});
+  }
+
+  void refuse_integers() const {
+    // Dtypes that differ are left to the CPU's kernel, which reports that first.
+    c10::ScalarType dtype = tensors_[0].host.scalar_type();
+    auto alike = [&](const Seen& seen) { return seen.written || (seen.host.scalar_type() == dtype && seen.host.numel()); };
+    if (!c10::isIntegralType(dtype, true) || !std::all_of(tensors_.begin(), tensors_.end(), alike)) return;
+    std::string name = op_.operator_name().name.substr(std::size("aten::") - 1);
+    if (name == "mm") name = "addmm";
+    if (name == "bmm") name = "baddbmm";
+    TORCH_CHECK_NOT_IMPLEMENTED(false, '"', name, "_cuda\" not implemented for '", dtype, "'");
   }
 
   void refuse_mixture(const c10::Argument& argument, const at::Tensor& stray) {
@@ -126,10 +216,14 @@ class Call {
                 device(), " (when checking argument in method ", name, ")");
   }
 
-  void compute(DispatchKey host_key) {
+  void compute(Kernel& kernel) {
+    auto dispatch = [&] { op_.redispatchBoxed(DispatchKeySet(traits_.key), &stack_); };
     try {
-      std::shared_lock lock(relocation);
-      op_.redispatchBoxed(DispatchKeySet(host_key), &stack_);
+      if (traits_.collective) {
+        backlog.run(kernel, [] {});  // it may block, and so must not hold the backlog's lock
+        return dispatch();
+      }
+      backlog.run(kernel, [&] { dispatch(), add_results(kernel); });
     } catch (const c10::Error& error) {
       // A request too big for the host is usually too big for the card, and should be reported as that.
       constexpr std::string_view asked = "you tried to allocate ";
@@ -141,23 +235,37 @@ class Call {
     }
   }
 
+  void add_results(Kernel& kernel) {
+    for (auto& [ours, host] : sides_.storages()) {
+      if (ours.nbytes() == host.nbytes()) continue;
+      // The kernel has moved the bytes, so those that used the old place can no longer be undone.
+      char* old = static_cast<char*>(ours.mutable_data());
+      kernel.spans.append({{old, old + ours.nbytes(), true}, span_of(host, true)});
+      kernel.movable = false;
+    }
+    if (!kernel.movable) return;
+    for (size_t i = base_; i < stack_.size(); ++i) each_tensor(stack_[i], [&](auto& result) { kernel.movable &= is_plain(result); });
+    if (!kernel.movable) return;
+    kernel.results = kernel.fresh_results(stack_, base_);
+    for (auto& result : kernel.results) kernel.spans.push_back(span_of(result, true)), kernel.weight += result.nbytes();
+  }
+
   c10::IValue result(const c10::IValue& value) {
     if (!value.isTensor() || !value.toTensor().defined()) return value;
     for (auto& seen : tensors_) if (seen.host.is_same(value.toTensor())) return seen.ours;
-    return sides_.to_device(value.toTensor());
+    const at::Tensor& host = value.toTensor();
+    TORCH_CHECK_TYPE(device_type != c10::kMPS || c10::toRealValueType(host.scalar_type()) != c10::kDouble,
+                     "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64. "
+                     "Please use float32 instead.");
+    if (is_plain(host) && !sides_.knows(host.storage())) reuse_freed(host.storage(), device().index(), !traits_.idle);
+    return sides_.to_device(host);
   }
 };
 
 struct OnHost final : c10::OperatorKernel {
-  DispatchKey key;
-  bool waits, indexes;
-
-  OnHost(const c10::OperatorHandle& op, DispatchKey key)
-      : key(key),
-        waits(op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape)),
-        indexes(among(op.operator_name().name, {"aten::index", "aten::_index_put_impl_"})) {}
-
-  void operator()(const c10::OperatorHandle& op, DispatchKeySet, Stack* stack) { Call(op, *stack).run(key, waits, indexes); }
+  Traits traits;
+  OnHost(const c10::OperatorHandle& op, DispatchKey key) : traits(op, key) {}
+  void operator()(const c10::OperatorHandle& op, DispatchKeySet, Stack* stack) { Call(op, traits, *stack).run(); }
 };
 
 // For kernels that read no data, or only call other operators.
@@ -169,9 +277,42 @@ struct AsItIs final : c10::OperatorKernel {
 
 inline void copy(const c10::OperatorHandle& op, DispatchKeySet, Stack* stack) {
   const at::Tensor &to = torch::jit::peek(*stack, 0, 3).toTensor(), &from = torch::jit::peek(*stack, 1, 3).toTensor();
-  if (to.device() == from.device()) return Call(op, *stack).run(DispatchKey::CPU, false, false);
+  static const Traits traits(op, DispatchKey::CPU);
+  if (to.device() == from.device()) return Call(op, traits, *stack).run();
   usable(to.is_cpu() ? from.device() : to.device());
   call_python("devsafe_sim::transfer", stack);
+}
+
+// Unlike a read, an assignment moves its indices to the target, wherever that is.
+inline void index_put(const c10::OperatorHandle& op, DispatchKeySet, Stack* stack) {
+  static const Traits traits(op, DispatchKey::CPU);
+  c10::IValue* arguments = &stack->back() + 1 - op.schema().arguments().size();
+  c10::Device target = arguments[0].toTensor().device();
+  arguments[1] = map_leaves(arguments[1], [&](const c10::IValue& index) -> c10::IValue {
+    return index.isTensor() && index.toTensor().defined() && !index.toTensor().is_cpu() ? index.toTensor().to(target) : index;
+  });
+  at::Tensor values = arguments[2].toTensor();
+  if (!values.is_cpu() && values.dim() == 0) arguments[2] = values = values.to(target);
+  if (target.is_cpu() && values.is_cpu()) return op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+  Call(op, traits, *stack).run();
+}
+
+inline void record_stream(const c10::OperatorHandle&, DispatchKeySet, Stack* stack) {
+  c10::Stream stream = torch::jit::pop(*stack).toStream();
+  c10::impl::getDeviceGuardImpl(device_type)->recordDataPtrOnStream(torch::jit::pop(*stack).toTensor().storage().data_ptr(), stream);
+}
+
+// Our backend, bare or in torch's debugging wrapper, takes card tensors as they are.
+// Any other, such as gloo, gets them as host tensors.
+inline void collective(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+  keys = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
+  const auto& arguments = op.schema().arguments();
+  auto group = torch::jit::peek(*stack, *op.schema().argumentIndexWithName("process_group"), arguments.size());
+  if (c10::dispatchKeyToDeviceType(c10::toRuntimePerBackendFunctionalityKey(DispatchKey::Dense, keys.highestBackendKey())) != device_type ||
+      among(group.toCustomClass<c10d::ProcessGroup>()->getBackend(device_type)->getBackendName(), {"nccl", "hccl"})) {
+    return op.redispatchBoxed(keys, stack);
+  }
+  Call(op, Traits(op, DispatchKey::CPU), *stack).run();
 }
 
 inline void refuse(const c10::OperatorHandle& op, DispatchKeySet keys, Stack*) {
@@ -202,6 +343,14 @@ inline void route(const c10::OperatorHandle& op, DispatchKey functionality) {
   bool whole = dense && among(name, {"aten::convolution", "aten::_convolution", "aten::convolution_backward"});
 
   if (dense && name == "aten::copy_") return use(ours, KernelFunction::makeFromBoxedFunction<&copy>());
+  if (dense && name == "aten::record_stream") return use(ours, KernelFunction::makeFromBoxedFunction<&record_stream>());
+  if (dense && name == "aten::_index_put_impl_" && op.hasKernelForDispatchKey(host)) {
+    return use(ours, KernelFunction::makeFromBoxedFunction<&index_put>());
+  }
+  if (name.starts_with("c10d::") && op.schema().argumentIndexWithName("process_group")) {
+    if (dense) use(DispatchKey::BackendSelect, KernelFunction::makeFromBoxedFunction<&collective>());
+    return;
+  }
   if (functionality != DispatchKey::Quantized && (whole || op.hasKernelForDispatchKey(host))) {
     return use(ours, view || metadata ? as_it_is(host) : KernelFunction::makeFromBoxedFunctor(std::make_unique<OnHost>(op, host)));
   }

@@ -21,6 +21,7 @@ class Relabeller {
   c10::Storage to_host(const c10::Storage& storage) {
     for (auto& [ours, host] : storages_) if (ours.is_alias_of(storage)) return host;
     Block* block = block_of(*storage.unsafeGetStorageImpl());
+    if (block && block->home != current_key(block->index)) block->lent = true;
     // Memory that came through DLPack or a storage slice has no block.
     c10::Storage host = block ? block->host
                               : c10::Storage(c10::Storage::use_byte_size_t(), storage.nbytes(), {storage.mutable_data(), c10::kCPU});
@@ -34,15 +35,12 @@ class Relabeller {
     return storages_.emplace_back(std::move(ours), host).first;
   }
 
-  void land_uploads() {
-    for (auto& [ours, host] : storages_) {
-      Block* block = block_of(*ours.unsafeGetStorageImpl());
-      if (block && block->awaits_upload) {
-        auto key = reinterpret_cast<int64_t>(host.unsafeGetStorageImpl());
-        block->awaits_upload = ask("touch", {key, device.index(), current_stream[device.index()]});
-      }
-    }
+  bool knows(const c10::Storage& host) const {
+    return std::any_of(storages_.begin(), storages_.end(), [&](auto& pair) { return pair.second.is_alias_of(host); });
   }
+
+  // Each storage on the device, with its twin on the host.
+  const auto& storages() const { return storages_; }
 
   // A kernel may have grown a storage, as `out=` and `resize_` do.
   void follow_resizes() {

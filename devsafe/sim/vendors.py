@@ -1,0 +1,23 @@
+"""The vendor's software outside torch. A program may reach for it before it imports torch."""
+
+import os
+
+from devsafe.sim import ascend, nvml
+from devsafe.sim.machine import Machine
+
+
+def install(machine: Machine) -> None:
+    if machine.spec.backend == "cuda":
+        nvml.install(machine)
+    elif machine.spec.backend == "npu":
+        ascend.install()
+    # By default transformers downloads compiled kernels for the card that it sees.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
+
+
+def join() -> None:
+    """Called in a child process that looks for pynvml or torch_npu."""
+    from devsafe import sim
+
+    if sim._driver is None and (machine := Machine.inherited(os.environ)):
+        install(machine)

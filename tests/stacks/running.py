@@ -1,0 +1,28 @@
+"""Runs the programs in programs/. Each is ordinary code that knows nothing of devsafe, and checks its own results."""
+
+import json
+import sys
+from pathlib import Path
+
+from tests.processes import LOOPBACK, run
+
+PROGRAMS = Path(__file__).with_name("programs")
+OFFLINE = {**LOOPBACK, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+def run_stack(tool, folder, program, *, launcher=(), machine="--devices 2", race_in=None):
+    """`tool` is "sim" or "check". `program` is a file's name and its arguments. Returns the finished process.
+
+    race_in: the file of a package that has a real race, which a check must find.
+    """
+    name, *arguments = program.split()
+    options = [*machine.split(), *(["--json"] if tool == "check" else [])]
+    command = [sys.executable, *launcher, PROGRAMS / name, *arguments]
+    command = ["-m", "devsafe", tool, *options, "--", *command]
+    done = run(*command, env=OFFLINE, cwd=folder, timeout=900, status=int(tool == "check" and bool(race_in)))
+    if tool == "check":
+        report = json.loads(done.stdout)
+        assert report["command_status"] == 0
+        for finding in report["findings"]:
+            assert finding["rule"] == "stream-race" and race_in in finding["sites"][1]["inside"]
+    return done
