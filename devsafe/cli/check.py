@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from devsafe.cli import sim
+from devsafe.cli._command import execute, holding_signals
 from devsafe.sanitizer import Report, _silence
 from devsafe.sanitizer._journal import Journal, new_journal
 
@@ -42,11 +43,11 @@ def run(args: argparse.Namespace) -> int:
         _say(str(error))
         return 2
     env = dict(os.environ)
-    with _machine(args, env), new_journal(env, ignore) as journal:
+    with holding_signals() as signals, _machine(args, env), new_journal(env, ignore) as journal:
         with _announcing(Journal(str(journal.folder))), _stdout_to_stderr(args.json == "-"):
-            status = sim.execute(args.command, env)
+            status = execute(args.command, env, signals)
         report = journal.take()
-    _write(report, status, args.json)
+        _write(report, status, args.json)
     return 1 if report.findings else status
 
 
@@ -104,8 +105,11 @@ def _announcing(journal: Journal) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _stdout_to_stderr(wanted: bool) -> Iterator[None]:
+    if not wanted:
+        yield
+        return
     saved = os.dup(1)
-    os.dup2(2 if wanted else saved, 1)
+    os.dup2(2, 1)
     try:
         yield
     finally:

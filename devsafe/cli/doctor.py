@@ -1,17 +1,15 @@
 """Report this machine's cards, the device that a process would get, IPC, shared memory and known bugs."""
 
 import argparse
-import importlib.metadata
 import json
 import platform
-import re
 import shutil
 import textwrap
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import devsafe
+from devsafe.cli import _known_bugs
 
 Section = dict[str, Any]
 
@@ -22,13 +20,26 @@ _LITTLE_SHARED_MEMORY = 2**30
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="write the report as JSON")
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="instead, try the simulator's claims and the library on this accelerator, and write a record",
+    )
+    parser.add_argument("--out", metavar="FILE", help="the record of --verify (default devsafe-verify.json)")
+    parser.add_argument("--only", metavar="TOPIC", action="append", help="verify this topic; may be repeated")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.verify:
+        from devsafe.cli import _verification
+
+        return _verification.run(args)
+    if args.out or args.only:
+        args.parser.error("--out and --only belong to --verify. Add that.")
     # The device comes first, because listing the cards starts the runtime.
     checks = {"device": _device, "hardware": _hardware, "ipc": _ipc, "shared_memory": _shared_memory}
     sections = {name: _attempt(check) for name, check in checks.items()}
-    report = {"format": _FORMAT, "versions": _versions(), **sections, "known_bugs": list(_known_bugs())}
+    report = {"format": _FORMAT, "versions": _versions(), **sections, "known_bugs": _known_bugs.find()}
     print(json.dumps(report, indent=1) if args.json else "\n".join(_lines(report)))
     return int(any("error" in section for section in sections.values()))
 
@@ -44,7 +55,7 @@ def _attempt(check: Callable[[], Section]) -> Section:
 def _versions() -> dict[str, str | None]:
     return {
         "devsafe": devsafe.__version__,
-        "torch": _installed("torch"),
+        "torch": _known_bugs.installed("torch"),
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.release()}",
     }
@@ -73,14 +84,14 @@ def _hardware() -> Section:
 def _visible() -> list[Any]:
     import torch
 
-    from devsafe._sharing import _cards
+    from devsafe._backend import visible
 
     accelerator = torch.accelerator.current_accelerator()
-    return [] if accelerator is None else _cards.visible(accelerator.type)
+    return [] if accelerator is None else visible(accelerator.type)
 
 
 def _ipc() -> Section:
-    from devsafe._sharing._ipc_probe import probe_ipc
+    from devsafe._ipc._probe import probe_ipc
 
     cards = _visible()
     if not cards:
@@ -89,13 +100,13 @@ def _ipc() -> Section:
         card = cards[devsafe.resolve_device().index or 0]
     except devsafe.DeviceResolutionError:
         card = cards[0]
-    works, reason = probe_ipc(card, fresh=True)
+    works, reason, _ = probe_ipc(card, fresh=True)
     remedy = "Do not pickle device tensors to other processes. devsafe.share stages them through the host."
     return {"device": str(card), "works": works, "reason": reason, "remedy": None if works else remedy}
 
 
 def _shared_memory() -> Section:
-    from devsafe._shared_memory import folder
+    from devsafe._ipc._regions import folder
 
     free = shutil.disk_usage(folder()).free
     remedy = "That is little. Enlarge it (docker run --shm-size), or set DEVSAFE_SHM_DIR to a larger folder."
@@ -104,47 +115,6 @@ def _shared_memory() -> Section:
         "free_bytes": free,
         "remedy": remedy if free < _LITTLE_SHARED_MEMORY else None,
     }
-
-
-def _installed(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def _catalogue() -> list[dict[str, Any]]:
-    package = Path(devsafe.__file__).parent
-    in_wheel, in_checkout = package / "_data" / "cases.json", package.parent / "data" / "cases.json"
-    return json.loads((in_wheel if in_wheel.exists() else in_checkout).read_bytes())["cases"]
-
-
-def _is_before(version: str, fixed_in: str) -> bool:
-    def numbers(text: str) -> list[int]:
-        return [int(number) for number in [*re.findall(r"[0-9]+", text), 0, 0][:3]]
-
-    return numbers(version) < numbers(fixed_in)
-
-
-def _known_bugs() -> Iterator[Section]:
-    for case in _catalogue():
-        for release in case["releases"]:
-            package, fixed_in = release["package"], release["fixed_in"]
-            version = _installed(package)
-            if version and (fixed_in is None or _is_before(version, fixed_in)):
-                upgrade = (
-                    f"Upgrade to {package} {fixed_in} or later."
-                    if fixed_in
-                    else "No release is known to fix it."
-                )
-                yield {
-                    "package": package,
-                    "version": version,
-                    **{key: case[key] for key in ("case", "title", "links")},
-                    "when": release["when"],
-                    "fixed_in": fixed_in,
-                    "remedy": f"{upgrade} {case['remedy']}",
-                }
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
@@ -160,9 +130,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"\n{title}"
         yield from (textwrap.indent(line, "  ") for line in [*lines, section.get("remedy")] if line)
     yield "\nKnown bugs in installed releases"
-    for bug in report["known_bugs"]:
-        yield f"  {bug['package']} {bug['version']}: {bug['title']}"
-        yield from (f"    {line}" for line in (f"When {bug['when']}.", bug["remedy"], bug["links"][0]))
+    yield from _known_bugs.lines(report["known_bugs"])
 
 
 def _card_lines(section: Section) -> list[str]:

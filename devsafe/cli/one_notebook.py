@@ -11,8 +11,9 @@ from traitlets.config import Config
 
 def main(source: str, target: str, parameters: str) -> str | None:
     # A socket file, so that the kernel opens no port.
-    sockets = Config(KernelManager={"transport": "ipc", "ip": os.path.join(tempfile.gettempdir(), "kernel")})
-    options = {"kernel_name": "python3", "cwd": os.path.dirname(target), "progress_bar": sys.stderr.isatty()}
+    path = os.path.join(tempfile.gettempdir(), f"kernel{os.getpid()}")
+    sockets = Config(KernelManager={"transport": "ipc", "ip": path})
+    options = {"kernel_name": "python3", "cwd": os.path.dirname(target), "progress_bar": False}
     try:
         papermill.execute_notebook(source, target, json.loads(parameters), config=sockets, **options)
     except papermill.PapermillExecutionError as error:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent
 EXTRA = (
+    "cloudpickle",
     "papermill",
     "psutil",
     "matplotlib",
@@ -25,6 +26,12 @@ EXTRA = (
     "gymnasium",
     "transformers",
 )
+NEEDS_LINUX = """\
+The notebooks need Linux, because their simulated GPUs do. The library itself works here.
+  On Windows: run `wsl --install`, and then install and run devsafe inside WSL2.
+  On macOS: do so in a Linux virtual machine or container, such as `docker run -it --shm-size=2g python:3.11 bash`.
+  To read them only: the files in notebooks/ have their outputs."""
+_POLL_SECONDS = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,9 +50,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("NAME", "VALUE"),
         help="set a parameter (VALUE is YAML) in each chosen notebook that has it; may be repeated",
     )
+    parser.add_argument(
+        "--jobs", type=int, default=2, metavar="N", help="notebooks at a time (default: %(default)s)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    if sys.platform != "linux":
+        print(NEEDS_LINUX, file=sys.stderr)
+        return 2
+    if args.jobs < 1:
+        args.parser.error("--jobs must be 1 or more.")
     if missing := [name for name in EXTRA if importlib.util.find_spec(name) is None]:
         args.parser.error(f"{', '.join(missing)} not installed. Install devsafe with its `notebooks` extra.")
     try:
@@ -57,16 +72,17 @@ def run(args: argparse.Namespace) -> int:
     # A shell starts background jobs with SIGINT ignored, and the notebooks' processes would inherit that.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
-    began, failed = time.monotonic(), []
+    began = time.monotonic()
     # Compiled here, a missing compiler is reported once and plainly, not from the middle of a notebook.
     if subprocess.run([sys.executable, "-m", "devsafe.sim.build"]).returncode:
         return 1
-    for number, notebook in enumerate(notebooks, 1):
-        print(f"[{number}/{len(notebooks)}] {notebook.stem}", flush=True)
-        start = time.monotonic()
-        passed = _execute(notebook, folder, parameters[notebook])
-        print(f"      {'ok' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s", flush=True)
-        failed += [] if passed else [notebook.stem]
+    _adopt_orphans()
+    # A short path, since socket names must fit in 107 bytes.
+    with tempfile.TemporaryDirectory(prefix="devsafe-", dir="/tmp") as scratch:
+        try:
+            failed = _execute(parameters, folder, scratch, args.jobs)
+        finally:
+            _end_descendants()
     print(f"{len(notebooks) - len(failed)} passed, {len(failed)} failed")
     print(f"{time.monotonic() - began:.0f} s in all. The executed notebooks are in {args.folder}.")
     if failed:
@@ -125,18 +141,38 @@ def _prepare(folder: Path) -> Path:
     return folder.resolve()
 
 
-def _execute(notebook: Path, folder: Path, parameters: dict[str, object]) -> bool:
+def _execute(notebooks: dict[Path, dict[str, object]], folder: Path, scratch: str, jobs: int) -> list[str]:
+    """Run each notebook with its parameters, `jobs` at a time, and give the names of those that failed."""
+    waiting, failed = list(notebooks), []
+    running: dict[subprocess.Popen[bytes], tuple[str, float]] = {}  # each one's name and starting time
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            notebook = waiting.pop(0)
+            print(f"[{len(notebooks) - len(waiting)}/{len(notebooks)}] {notebook.stem}", flush=True)
+            running[_start(notebook, notebooks[notebook], folder, scratch)] = notebook.stem, time.monotonic()
+        time.sleep(_POLL_SECONDS)
+        for process in [process for process in running if process.poll() is not None]:
+            name, start = running.pop(process)
+            outcome = "ok"
+            if process.returncode:
+                outcome = "FAILED"
+                failed.append(name)
+            print(f"      {name} {outcome} in {time.monotonic() - start:.0f} s", flush=True)
+    return sorted(failed)
+
+
+def _start(
+    notebook: Path, parameters: dict[str, object], folder: Path, scratch: str
+) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-m", "devsafe.cli.one_notebook", str(notebook), str(folder / notebook.name)]
     command.append(json.dumps(parameters, default=str))
-    paths = os.pathsep.join(filter(None, [str(_source()), os.environ.get("PYTHONPATH")]))
-    _adopt_orphans()
-    # A short path, since socket names must fit in 107 bytes.
-    with tempfile.TemporaryDirectory(prefix="devsafe-", dir="/tmp") as scratch:
-        env = {**os.environ, "PYTHONPATH": paths, "DEVSAFE_OUTPUT": str(folder), "TMPDIR": scratch}
-        try:
-            return subprocess.Popen(command, env=env, start_new_session=True).wait() == 0
-        finally:
-            _end_descendants()
+    variables = {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_source()), os.environ.get("PYTHONPATH")])),
+        "DEVSAFE_OUTPUT": str(folder),
+        "DEVSAFE_STRICT": "1",  # a wrong verdict fails the notebook
+        "TMPDIR": scratch,
+    }
+    return subprocess.Popen(command, env={**os.environ, **variables}, start_new_session=True)
 
 
 def _adopt_orphans() -> None:
@@ -157,7 +193,7 @@ def _end_descendants() -> None:
                 process.send_signal(number)
         psutil.wait_procs(family, timeout=grace)
         family = psutil.Process().children(recursive=True)
-    from devsafe._shared_memory import sweep
+    from devsafe._ipc._regions import sweep
 
     sweep()
     signal.signal(signal.SIGINT, before)

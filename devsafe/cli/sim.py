@@ -3,13 +3,13 @@
 import argparse
 import contextlib
 import os
-import signal
-import subprocess
 import sys
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
-OPTIONS = ("backend", "devices", "memory", "platform", "peer_access", "late", "seed")
+from devsafe.cli._command import execute, holding_signals
+
+OPTIONS = ("backend", "devices", "memory", "platform", "peer_access", "late", "seed", "context")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,9 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="cards cannot map each other",
     )
     group.add_argument(
-        "--late", metavar="SHARE", type=float, help="share of copies that finish late (default 1)"
+        "--late", metavar="SHARE", type=float, help="share of copies and kernels that finish late (default 1)"
     )
-    group.add_argument("--seed", metavar="N", type=int, help="picks which copies are late (default 0)")
+    group.add_argument("--seed", metavar="N", type=int, help="picks which are late (default 0)")
+    group.add_argument(
+        "--context", metavar="SIZE", help="what a process takes on each card it uses (default 0)"
+    )
     parser.add_argument(
         "command", nargs="+", metavar="COMMAND", help="the program and its arguments, after --"
     )
@@ -60,40 +63,7 @@ def simulated(args: argparse.Namespace, env: MutableMapping[str, str]) -> Iterat
         os.close(machine.fd)
 
 
-def execute(command: Sequence[str], env: MutableMapping[str, str]) -> int:
-    """Run `command` and give its exit status as a shell would."""
-    try:
-        child = subprocess.Popen(command, env=env)
-    except OSError as error:
-        print(f"devsafe: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
-        return 127 if isinstance(error, FileNotFoundError) else 126
-
-    def forward(number: int, frame: object) -> None:
-        # A terminal sends Ctrl-C to the child too, and a second one would cut its clean-up short.
-        if number != signal.SIGINT or not _in_foreground():
-            child.send_signal(number)
-
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    before = {number: signal.signal(number, forward) for number in numbers}
-    try:
-        status = child.wait()
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-    return status if status >= 0 else 128 - status
-
-
-def _in_foreground() -> bool:
-    if sys.platform == "win32":
-        return True
-    try:
-        with open("/dev/tty") as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
-
-
 def run(args: argparse.Namespace) -> int:
     env = dict(os.environ)
-    with simulated(args, env):
-        return execute(args.command, env)
+    with holding_signals() as signals, simulated(args, env):
+        return execute(args.command, env, signals)
