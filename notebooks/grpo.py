@@ -102,9 +102,8 @@ class Trainer:
         self.publisher = devsafe.WeightPublisher(self.policy)
         self.relay = Relay(self.publisher.name)  # for workers on other nodes
 
-    def weights(self) -> str:
-        self.publisher.publish()
-        return self.publisher.name
+    def weights(self) -> tuple[str, int]:
+        return self.publisher.name, self.publisher.publish()
 
     def update(self, batch: TensorDict) -> Metrics:
         batch = devsafe.move(batch, self.device)
@@ -120,9 +119,10 @@ class Rollout:
         self.policy, self.device = load_policy(folder)
         self.subscriber: devsafe.WeightSubscriber | None = None
 
-    def generate(self, weights: str, batch: TensorDict) -> TensorDict:
-        self.subscriber = self.subscriber or devsafe.WeightSubscriber(weights, self.policy, timeout=300)
-        self.subscriber.pull(timeout=None)
+    def generate(self, weights: tuple[str, int], batch: TensorDict) -> TensorDict:
+        name, version = weights
+        self.subscriber = self.subscriber or devsafe.WeightSubscriber(name, self.policy, timeout=300)
+        self.subscriber.pull(timeout=None, at_least=version)
         answers = sample(self.policy, devsafe.move(batch, self.device))
         return devsafe.move(answers, "cpu")
 

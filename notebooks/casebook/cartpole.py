@@ -52,9 +52,10 @@ class Trainer:
             self.optimizer.step()
 
     def tensors(self) -> dict[str, Any]:
-        """What the trainer holds now, as arrays."""
+        """What the trainer holds now, as arrays. A collector that fails to start leaves its policy on `meta`."""
         both = nn.ModuleDict({"policy": self.policy, "loss": self.loss})
-        return {name: tensor.to("cpu", copy=True).numpy() for name, tensor in both.state_dict().items()}
+        held = {name: tensor for name, tensor in both.state_dict().items() if not tensor.is_meta}
+        return {name: tensor.to("cpu", copy=True).numpy() for name, tensor in held.items()}
 
 
 class SameStart(gymnasium.Wrapper):
@@ -84,11 +85,10 @@ def play(policy: Policy, start: int) -> tuple[Tensor, int]:
 
 def reference(*, workers: int, rounds: int, seed: int) -> dict[str, Any]:
     """The job as a plain loop on the CPU, with no other process, no TorchRL and no devsafe."""
-    trainer, returns, acted_with = Trainer("cpu", seed), [], []
+    trainer, returns = Trainer("cpu", seed), []
     start = trainer.tensors()
     for _ in range(rounds):
         observations, lengths = zip(*(play(trainer.policy, index) for index in range(workers)), strict=True)
         returns.append(list(lengths))
-        acted_with.append(parameters_to_vector(trainer.policy.parameters()).detach().numpy())
         trainer.learn(torch.stack(observations))
-    return {"started": start, "returns": returns, "acted_with": acted_with, "ended": trainer.tensors()}
+    return {"started": start, "returns": returns, "ended": trainer.tensors()}

@@ -1,53 +1,76 @@
-"""The CartPole job on TorchRL's multi-process collector, with its own weight sync or with devsafe's.
+"""The CartPole job on a TorchRL collector.
 
 TorchRL is imported inside the functions, so that a notebook can name them without loading it.
 """
 
-import contextlib
 import signal
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 
-import devsafe
-from casebook.cartpole import STEPS, Policy, SameStart, Trainer
-from devsafe.sanitizer import Report, SanitizerError, sanitize
+from casebook.cartpole import SameStart, Trainer
+from casebook.experiments import progress
+from devsafe.sanitizer import SanitizerError
 
-Sync = Callable[[Policy, str, int], contextlib.AbstractContextManager[tuple[Any, Callable[[], Any]]]]
+# Given the policy and its device, starts a collector. Gives it, and the function that sends new weights.
+MakeCollector = Callable[[nn.Module, str], tuple[Any, Callable[[], Any]]]
 
 
-def as_actor(policy: Policy) -> nn.Module:
+def as_actor(policy: nn.Module) -> nn.Module:
     from tensordict.nn import TensorDictModule
 
     return TensorDictModule(policy, in_keys=["observation"], out_keys=["action", "weights"])
 
 
-def make_env(start: int) -> Any:
+def _make_env(start: int) -> Any:
     from torchrl.envs import GymWrapper
 
     return GymWrapper(SameStart(start), categorical_action_encoding=True)
 
 
-@contextlib.contextmanager
-def start_collector(device: str, workers: int, **policy: Any) -> Iterator[Any]:
-    from torchrl.collectors import MultiSyncCollector
+def environments(workers: int) -> list[Callable[[], Any]]:
+    return [partial(_make_env, index) for index in range(workers)]
 
-    collector = MultiSyncCollector(
-        [partial(make_env, index) for index in range(workers)],
-        frames_per_batch=STEPS * workers,
-        reset_at_each_iter=True,
-        policy_device=device,
-        env_device="cpu",
-        storing_device="cpu",
-        **policy,
-    )
+
+def train(make_collector: MakeCollector, device: str, *, rounds: int, seed: int) -> dict[str, Any]:
+    """The job's history, as cartpole.reference gives it, with the warnings and any error that ended it."""
+    import torchrl
+
+    history = {"torchrl": torchrl.__version__, "error": None, "returns": [], "sent": [], "acted_with": []}
+    trainer = Trainer(device, seed)
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            _loop(make_collector, trainer, rounds, history)
+        except SanitizerError:
+            raise
+        except RuntimeError as error:
+            # The cause says more, unless it is the bare EOFError of a worker that has died.
+            message = str(error.__cause__ or "").strip() or str(error)
+            history["error"] = message.partition("\n")[0]
+    return history | {"ended": trainer.tensors(), "warnings": [str(warning.message) for warning in caught]}
+
+
+def _loop(make_collector: MakeCollector, trainer: Trainer, rounds: int, history: dict[str, Any]) -> None:
+    progress("starting the workers")
+    collector, send = make_collector(trainer.policy, trainer.device)
     processes = list(collector.procs)
     try:
-        yield collector
+        history["started"] = trainer.tensors()
+        for number, batch in zip(range(1, rounds + 1), collector, strict=False):
+            progress(f"round {number} of {rounds}")
+            history["returns"].append(
+                (batch["next", "done"].squeeze(-1).to(torch.uint8).argmax(-1) + 1).tolist()
+            )
+            history["acted_with"].append(batch["weights"].clone().numpy())
+            history["sent"].append(parameters_to_vector(trainer.policy.parameters()).detach().cpu().numpy())
+            trainer.learn(batch["observation"])
+            send()
     finally:
         collector.shutdown()
     for process in processes:
@@ -56,68 +79,19 @@ def start_collector(device: str, workers: int, **policy: Any) -> Iterator[Any]:
         assert process.exitcode in (0, -signal.SIGTERM), f"a worker ended with status {process.exitcode}"
 
 
-@contextlib.contextmanager
-def torchrl_sync(policy: Policy, device: str, workers: int) -> Iterator[Any]:
-    with start_collector(device, workers, policy=as_actor(policy)) as collector:
-        yield collector, collector.update_policy_weights_
+def is_sound(history: dict[str, Any], reference: dict[str, Any]) -> bool:
+    """Starting the workers left the trainer alone, and they played every frame with that round's weights."""
+    if history["error"]:
+        return False
+    unharmed = all(
+        np.array_equal(history["started"][name], old) for name, old in reference["started"].items()
+    )
+    rounds = zip(history["acted_with"], history["sent"], strict=True)
+    return unharmed and all((held == sent).all() for held, sent in rounds)
 
 
-def subscribed_actor(name: str, device: str) -> nn.Module:
-    policy = Policy().to(device)
-    subscriber = devsafe.WeightSubscriber(name, policy)
-
-    def pull(*_: Any) -> None:
-        subscriber.pull()
-
-    policy.register_forward_pre_hook(pull)
-    return as_actor(policy)
-
-
-@contextlib.contextmanager
-def devsafe_sync(policy: Policy, device: str, workers: int) -> Iterator[Any]:
-    with devsafe.WeightPublisher(policy) as publisher:
-        publisher.publish()
-        factory = partial(subscribed_actor, publisher.name, device)
-        with start_collector(device, workers, policy_factory=factory, weight_sync_schemes={}) as collector:
-            yield collector, publisher.publish
-
-
-def train(sync: Sync, device: str, *, workers: int, rounds: int, seed: int) -> dict[str, Any]:
-    import torchrl
-
-    trainer, returns, acted_with = Trainer(device, seed), [], []
-    with (
-        warnings.catch_warnings(record=True) as caught,
-        sync(trainer.policy, device, workers) as (collector, send),
-    ):
-        started = trainer.tensors()
-        for _, batch in zip(range(rounds), collector, strict=False):
-            returns.append((batch["next", "done"].squeeze(-1).to(torch.uint8).argmax(-1) + 1).tolist())
-            acted_with.append(batch["weights"].clone().numpy())
-            trainer.learn(batch["observation"])
-            send()
-    return {
-        "torchrl": torchrl.__version__,
-        "started": started,
-        "returns": returns,
-        "acted_with": acted_with,
-        "ended": trainer.tensors(),
-        "warnings": [str(warning.message) for warning in caught],
-    }
-
-
-def attempt(sync: Sync, device: str, **job: int) -> tuple[str, str]:
-    """The error that ends the job, and its cause."""
-    try:
-        train(sync, device, **job)
-    except RuntimeError as error:
-        return str(error), str(error.__cause__)
-    raise AssertionError("The job was expected to fail, and it ran to its end.")
-
-
-def sanitized(sync: Sync, device: str, **job: int) -> tuple[Report, dict[str, Any] | None]:
-    """The sanitizer's report on the job, and the job's result unless the sanitizer stopped it."""
-    result = None
-    with sanitize(raises=False) as report, contextlib.suppress(SanitizerError):
-        result = train(sync, device, **job)
-    return report, result
+def learns_like(history: dict[str, Any], reference: dict[str, Any]) -> bool:
+    """The same returns and final weights. A real GPU's rounding is enough to change them."""
+    ended = reference["ended"].items()
+    same_weights = all(np.allclose(history["ended"][name], tensor, atol=1e-6) for name, tensor in ended)
+    return same_weights and history["returns"] == reference["returns"]

@@ -1,75 +1,99 @@
-"""Runs a function in a fresh process: a process has one simulated machine and one release of each package."""
+"""Runs a function in a process of its own: a process has one simulated machine and one release of each package."""
 
-import gc
 import os
 import pickle
-import signal
-import subprocess
+import shlex
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+import fork_server
+from casebook import pickling, printing
 from casebook.folders import NOTEBOOKS
-from casebook.releases import installed
+from devsafe.lab import Program, ProgramError
+
+_MASKS = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
+_running: set[Program] = set()
 
 
-def run(
-    function: Callable[..., Any],
-    *args: Any,
-    machine: str | None = None,
-    releases: Sequence[str] = (),
-    env: dict[str, str] | None = None,
-    timeout: float = 600,
-    **kwargs: Any,
-) -> Any:
-    """Return `function(*args, **kwargs)`, or raise with the process's output.
+class Experiment:
+    """A call that has begun in another process.
 
-    `function` lives in a module, and takes and returns plain values. `machine` holds options of `devsafe sim`
-    (None is the bare CPU). `releases`, such as "tensordict==0.9.1", stand in for the installed ones.
+    function: from a cell or a module. What it prints appears in the cell that asks for the result.
+    machine: options of `devsafe sim`. None is the machine that the notebook is on.
+    releases: such as "tensordict==0.9.1", to stand in for the installed ones.
+    sanitized: run it under the sanitizer. The result is then (what it returned, the report), with None for
+        the first if the sanitizer stopped it.
     """
-    paths = [*(str(installed(release)) for release in releases), str(NOTEBOOKS), os.environ.get("PYTHONPATH")]
-    variables = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    launcher = [] if machine is None else [sys.executable, "-m", "devsafe", "sim", *machine.split(), "--"]
-    with tempfile.TemporaryDirectory(prefix="casebook-") as folder:
-        letter, log = Path(folder, "letter"), Path(folder, "log")
-        letter.write_bytes(pickle.dumps((function, args, kwargs)))
-        with log.open("w") as output:
-            command = [*launcher, sys.executable, "-m", __name__, str(letter)]
-            status = _wait(command, variables | (env or {}), output, timeout)
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        machine: str | None = None,
+        releases: Sequence[str] = (),
+        sanitized: bool = False,
+        env: dict[str, str] | None = None,
+        timeout: float = 600,
+        **kwargs: Any,
+    ) -> None:
+        self._timeout = timeout
+        self._folder = tempfile.TemporaryDirectory(prefix="casebook-")
+        self._message, self._errors = Path(self._folder.name, "message"), Path(self._folder.name, "errors")
+        self._message.write_bytes(pickling.dumps((partial(function, *args, **kwargs), sanitized)))
+        command = [sys.executable, "-m", "casebook.experiment_main", str(self._message)]
+        if machine is not None:
+            command = [sys.executable, "-m", "devsafe", "sim", *shlex.split(machine), "--", *command]
+        name = getattr(function, "__name__", "the experiment")
+        variables = _environment(simulated=machine is not None) | (env or {})
+        with self._errors.open("ab") as errors, fork_server.serving():
+            self._program = Program(command, name=name, env=variables, releases=releases, stderr=errors)
+        _running.add(self._program)
+
+    def result(self) -> Any:
+        """Wait for what the function returns. If it fails, raise with its process's errors."""
+        try:
+            status = self._program.wait(self._timeout)
+        finally:
+            _running.discard(self._program)
         if status:
-            raise RuntimeError(f"{function.__name__} ended with status {status}:\n{log.read_text()[-6000:]}")
-        return pickle.loads(letter.read_bytes())
+            errors = printing.without_paths(self._errors.read_text(errors="replace"))
+            raise ProgramError(f"{self._program.name} ended with status {status}:\n{errors[-6000:]}")
+        return pickle.loads(self._message.read_bytes())
 
 
-def start(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:
-    """Begin `run(...)` and carry on. `.result()` waits for what it returns or raises."""
-    thread = ThreadPoolExecutor(1)
-    future = thread.submit(run, function, *args, **kwargs)
-    thread.shutdown(wait=False)
-    return future
+start = Experiment
 
 
-def _wait(command: list[str], env: dict[str, str], output: Any, timeout: float) -> int:
-    # In its own session, the child hears of an interrupt once, from here, and can clean up in peace.
-    child = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
-    try:
-        return child.wait(timeout)
-    except BaseException:
-        family = [psutil.Process(child.pid), *psutil.Process(child.pid).children(recursive=True)]
-        child.send_signal(signal.SIGINT)
-        psutil.wait_procs(family[:1], timeout=10)
-        for process in psutil.wait_procs(family, timeout=0)[1]:
-            process.kill()
-        raise
+def run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Return `function(*args, **kwargs)`, from another process. Experiment lists the keywords that it keeps."""
+    return start(function, *args, **kwargs).result()
 
 
-if __name__ == "__main__":
-    path = Path(sys.argv[1])
-    function, args, kwargs = pickle.loads(path.read_bytes())
-    path.write_bytes(pickle.dumps(function(*args, **kwargs)))
-    gc.freeze()  # saves a second of collecting at exit
+def progress(text: str) -> None:
+    """In an experiment, show `text` on the status line of the cell that waits for it."""
+    print(text, end="\r", flush=True)
+
+
+def _environment(simulated: bool) -> dict[str, str]:
+    paths = os.pathsep.join(filter(None, [str(NOTEBOOKS), os.environ.get("PYTHONPATH")]))
+    variables = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": paths}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Each process would compile the releases again.
+    if simulated:
+        for name in _MASKS:  # The reader's mask is about real cards.
+            variables.pop(name, None)
+    return variables
+
+
+def _stop_all_if_failed(cell: Any) -> None:
+    """Stop may come while a cell waits for only one of the experiments that it has started."""
+    if cell is None or not cell.success:
+        while _running:
+            _running.pop().stop()
+
+
+if shell := pickling.notebook_shell():
+    shell.events.register("post_run_cell", _stop_all_if_failed)

@@ -12,6 +12,8 @@ from collections import Counter
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from devsafe import sanitizer
+
 
 @functools.cache
 def script(path: str) -> ModuleType:
@@ -56,12 +58,9 @@ class Host:
     def call(self, path: str, method: str, *args: Any) -> Any:
         return getattr(self.guests[path], method)(*args)
 
-    def join_check(self, folder: str) -> None:
+    def join_check(self, check: str) -> None:
         """Report to the controller's sanitizer, which by itself follows only processes that it starts."""
-        from devsafe.sanitizer._journal import Journal
-        from devsafe.sanitizer._watch import watching
-
-        self.check.enter_context(watching(Journal(folder)))
+        self.check.enter_context(sanitizer.join(check))
 
     def clear(self) -> None:
         """Forget the job, and go back to card 0 as a new process would."""

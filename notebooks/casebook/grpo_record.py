@@ -11,12 +11,13 @@ from pathlib import Path
 
 from casebook import results
 from casebook.folders import NOTEBOOKS
-from casebook.grpo_runs import History, ray_on_every_card
+from casebook.grpo_runs import History
+from casebook.local_ray import local_ray
 from devsafe import sim
 
 
 def run_script(arguments: list[str]) -> History:
-    with ray_on_every_card() as (ray, _):
+    with local_ray(num_cpus=0, num_gpus=len(sim.stats())) as ray:
         env = {**os.environ, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
         printed = subprocess.check_output(
             [sys.executable, NOTEBOOKS / "grpo.py", *arguments], env=env, text=True

@@ -1,8 +1,8 @@
-"""Runs grpo.py and its naive twin on Ray. Call `run_main` and `run_scripts` through `experiments.run`."""
+"""Runs grpo.py and its naive twin on Ray. Call `run_main` and `run_scripts` through `Cluster.run`."""
 
 import contextlib
 import importlib
-import os
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from casebook.experiments import progress
 from casebook.grpo_actors import Guest, Host, script
-from casebook.local_ray import local_ray
+from casebook.ray_jobs import one_card
 from devsafe import sim
-from devsafe.sanitizer import _journal, sanitize
+from devsafe.sanitizer import current_check, sanitize
 
 History = list[dict[str, float]]
+TRAFFIC = ("downloads", "uploads", "peer_copies", "waits")  # what a step counts, over all cards
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,33 @@ class Outcome:
     report: str = ""
 
 
+def symptom(outcome: Outcome, reference: History) -> str:
+    """What went wrong, in a few words. Empty if the run follows the reference and loads the cards evenly."""
+    if outcome.error:
+        return f"it stopped in step {len(outcome.history) + 1} with {outcome.error}"
+    if not follows(outcome.history, reference):
+        reward, expected = outcome.history[-1]["reward"], reference[-1]["reward"]
+        return f"it left the reference with no error, and its last reward is {reward:.2f} for {expected:.2f}"
+    if len(set(outcome.startup_bytes)) > 1:
+        return f"it followed the reference, but card 0 took {_share_of_card_0(outcome):.0%} of the memory"
+    return ""
+
+
+def follows(history: History, reference: History) -> bool:
+    """Whether every step's reward, gradient norm and KL are the reference's."""
+    if len(history) != len(reference):
+        return False
+    for step, expected in zip(history, reference, strict=True):
+        for metric in ("reward", "grad_norm", "kl"):
+            if not math.isclose(step[metric], expected[metric], rel_tol=1e-3, abs_tol=1e-5):
+                return False
+    return True
+
+
+def _share_of_card_0(outcome: Outcome) -> float:
+    return outcome.startup_bytes[0] / sum(outcome.startup_bytes)
+
+
 def summary(outcome: Outcome) -> dict[str, Any]:
     """One row of a table. A script that failed in its first step has no metrics."""
     row: dict[str, Any] = {"ends": "in an error" if outcome.error else "normally"}
@@ -42,38 +71,27 @@ def summary(outcome: Outcome) -> dict[str, Any]:
         row["peak gradient norm"] = max(step["grad_norm"] for step in outcome.history)
         row["peak KL"] = max(step["kl"] for step in outcome.history)
     if outcome.startup_bytes:
-        row["card 0's share"] = outcome.startup_bytes[0] / sum(outcome.startup_bytes)
+        row["card 0's share"] = _share_of_card_0(outcome)
     return row | {"sanitizer": ", ".join(sorted(outcome.rules)) or "nothing"}
 
 
-def run_main(**arguments: Any) -> History:
+def run_main(model: str, steps: int, workers: int, lr: float) -> History:
     """The script as a user runs it, with actors of its own."""
-    with ray_on_every_card():
-        return importlib.import_module("grpo").main(**arguments)
+    with contextlib.redirect_stdout(None):  # It prints every step, with the simulator's time.
+        return importlib.import_module("grpo").main(model, steps, workers, lr)
 
 
-def run_scripts(
-    job: Job, paths: dict[str, str], race: tuple[str, ...] = ()
-) -> tuple[dict[str, Outcome], list[dict]]:
-    """Train with each script, and again briefly under the sanitizer. Then time those named in `race`."""
-    with ray_on_every_card() as (ray, card):
-        actors = [ray.remote(Host).options(num_cpus=0, **card).remote() for _ in sim.stats()]
-        hosts = sorted(actors, key=lambda host: ray.get(host.card.remote()))
-        outcomes = {name: _train(hosts, job, path, job.steps) for name, path in paths.items()}
-        for name, path in paths.items():
-            outcomes[name].rules, outcomes[name].report = _check(hosts, job, path)
-        return outcomes, _race(hosts, job, {name: paths[name] for name in race})
+def run_scripts(job: Job, backend: str, paths: dict[str, str]) -> dict[str, Outcome]:
+    """Train with each script, and again briefly under the sanitizer."""
+    import ray
 
-
-@contextlib.contextmanager
-def ray_on_every_card() -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Gives Ray, and the options that ask it for one card."""
-    import torch
-
-    count, npu = len(sim.stats()), hasattr(torch, "npu")
-    cards = {"resources": {"NPU": count}} if npu else {"num_gpus": count}
-    with local_ray(num_cpus=0, **cards) as ray:
-        yield ray, {"resources": {"NPU": 1}} if npu else {"num_gpus": 1}
+    progress("Starting an actor on each card.")
+    actors = [ray.remote(Host).options(**one_card(backend)).remote() for _ in sim.stats()]
+    hosts = sorted(actors, key=lambda host: ray.get(host.card.remote()))
+    outcomes = {name: _train(hosts, job, path, job.steps) for name, path in paths.items()}
+    for name, path in paths.items():
+        outcomes[name].rules, outcomes[name].report = _check(hosts, job, path)
+    return outcomes
 
 
 def _get(references: list[Any]) -> list[Any]:
@@ -101,7 +119,12 @@ def _train(hosts: list[Any], job: Job, path: str, steps: int) -> Outcome:
     outcome = Outcome()
     try:
         loop, outcome.startup_bytes = _start(hosts, job, path, steps)
-        outcome.history.extend(loop)
+        before = _traffic()
+        for metrics in loop:
+            now = _traffic()
+            outcome.history.append(metrics | {kind: now[kind] - before[kind] for kind in TRAFFIC})
+            before = now
+            progress(f"{Path(path).name}: step {metrics['step']} of {steps}.")
     except RayTaskError as error:
         outcome.error = f"{type(error.cause).__name__}: {str(error.cause).splitlines()[0]}"
     _clear(hosts)
@@ -110,27 +133,17 @@ def _train(hosts: list[Any], job: Job, path: str, steps: int) -> Outcome:
 
 def _check(hosts: list[Any], job: Job, path: str) -> tuple[set[str], str]:
     with sanitize(raises=False) as report:
-        _get([host.join_check.remote(os.environ[_journal.VARIABLE]) for host in hosts])
+        _get([host.join_check.remote(current_check()) for host in hosts])
         outcome = _train(hosts, job, path, steps=2)
     if outcome.error and not report.findings:
         raise RuntimeError(f"{Path(path).name} failed under the sanitizer, with no finding: {outcome.error}")
-    return report.rules, re.sub(r"\S*/(?:site-packages/|(?=grpo))", "", str(report))
-
-
-def _race(hosts: list[Any], job: Job, paths: dict[str, str]) -> list[dict]:
-    """The scripts take steps in turn, so that each meets the same load on the machine."""
-    loops = {name: _start(hosts, job, path, job.steps)[0] for name, path in paths.items()}
-    rows = []
-    for _ in range(job.steps):
-        for name, loop in loops.items():
-            before, seconds = _traffic(), next(loop)["seconds"]
-            rows.append({"script": name, "seconds": seconds, **(_traffic() - before)})
-    for loop in loops.values():
-        next(loop, None)  # lets it close its trainer
-    _clear(hosts)
-    return rows
+    # The sanitizer takes the fork server's frame, under every worker, for the user's own code.
+    text = re.sub(r"\S*/fork_server/program.py:\d+\n.*\n *inside ", "", str(report))
+    return report.rules, re.sub(r"\S*/(?:site-packages/|(?=grpo))", "", text)
 
 
 def _traffic() -> Counter[str]:
-    cards = sim.stats()
-    return Counter(copies=sum(card.copies for card in cards), waits=sum(card.waits for card in cards))
+    total: Counter[str] = Counter()
+    for card in sim.stats():
+        total.update({kind: getattr(card, kind) for kind in TRAFFIC})
+    return total

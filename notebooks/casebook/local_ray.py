@@ -2,9 +2,13 @@
 
 Left to its defaults, a Ray head probes a public DNS address, listens on every interface and queries cloud
 metadata endpoints, even with usage statistics off.
+
+`python -m casebook.local_ray OPTIONS` runs `shared_ray` with those options (JSON) until its input is closed. It
+prints the variables, as JSON on one line.
 """
 
 import contextlib
+import json
 import os
 import sys
 import tempfile
@@ -15,6 +19,7 @@ from typing import Any
 
 # Ray reads these when it is imported.
 QUIET = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_ADDRESS = "CASEBOOK_RAY_ADDRESS"
 
 
 @contextlib.contextmanager
@@ -60,6 +65,35 @@ def local_ray(*, env: dict[str, str] | None = None, **options: Any) -> Iterator[
             yield ray
         finally:
             ray.shutdown()
+
+
+@contextlib.contextmanager
+def shared_ray(**options: Any) -> Iterator[dict[str, str]]:
+    """`local_ray` for other processes to use in turn. Gives the variables with which they can `join_ray`."""
+    with local_ray(**options) as ray:
+        # HOME holds the token, and the file that keeps Ray from its cloud queries.
+        variables = {name: os.environ[name] for name in ("HOME", "XDG_CACHE_HOME")}
+        variables |= {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+        yield {**variables, _ADDRESS: ray.get_runtime_context().gcs_address}
+
+
+@contextlib.contextmanager
+def join_ray(*, env: dict[str, str] | None = None, python: str | None = None) -> Iterator[ModuleType]:
+    """Run a job on the `shared_ray` whose variables this process has, and give the `ray` module.
+
+    Workers inherit `env`, and this process's simulator and sanitizer. `python` is the command that starts them.
+    """
+    import ray
+
+    ours = {name: value for name, value in os.environ.items() if name.startswith(("DEVSAFE_", "PYTHONPATH"))}
+    runtime_env: dict[str, Any] = {"env_vars": {**ours, **(env or {})}}
+    if python:
+        runtime_env["py_executable"] = python
+    try:
+        ray.init(address=os.environ[_ADDRESS], runtime_env=runtime_env)
+        yield ray
+    finally:
+        ray.shutdown()
 
 
 class LocalCluster:
@@ -111,3 +145,8 @@ def local_cluster(**options: Any) -> Iterator[LocalCluster]:
 
 if "ray" not in sys.modules:
     os.environ.update(QUIET)
+
+if __name__ == "__main__":
+    with shared_ray(**json.loads(sys.argv[1]), log_to_driver=False) as shared:
+        print(json.dumps(shared), flush=True)
+        sys.stdin.read()

@@ -1,9 +1,12 @@
-"""Sends a tensor between two processes that each have their own visibility mask."""
+"""For notebook 02: sends tensors between processes that each have their own visibility mask."""
 
+import importlib.util
 import os
-import statistics
+import sys
 import time
 from collections.abc import Callable
+from functools import partial
+from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -11,144 +14,187 @@ import torch
 from torch import Tensor
 
 import devsafe
-from devsafe import Parcel
-from devsafe.sanitizer import Report, sanitize
-from devsafe.sim import card_of
+from casebook.experiments import progress
+from devsafe.lab import release_folder
+from devsafe.sim import card_of, stats
 
-Way = tuple[Callable[[Connection, Tensor], None], Callable[[Connection], Tensor]]
+Send = Callable[[Connection, Tensor], None]
+Receive = Callable[[Connection], Tensor]
 
-
-def send_tensor(pipe: Connection, tensor: Tensor) -> None:
-    pipe.send(tensor)
-
-
-def receive_tensor(pipe: Connection) -> Tensor:
-    return pipe.recv()
-
-
-def send_parcel(pipe: Connection, tensor: Tensor) -> None:
-    pipe.send(devsafe.share(tensor))
+CARDS = 4
+EVERY_CARD = "0,1,2,3"
+VALUES = [1.0, 2.0, 3.0]
+MIB = 2**20
+SGLANG = "sglang==0.4.5"
 
 
-def receive_parcel(pipe: Connection) -> Tensor:
-    return pipe.recv().open()
+def cards_in(mask: str) -> list[int]:
+    """The physical cards that a process with this mask calls cuda:0, cuda:1 and so on."""
+    entries = mask.split(",")
+    if not set(entries) <= set(EVERY_CARD.split(",")) or len(set(entries)) < len(entries):
+        raise ValueError(f'The mask is {mask!r}. List some of the cards 0 to 3, each once, such as "2,3".')
+    return [int(entry) for entry in entries]
 
 
-def send_through_host(pipe: Connection, tensor: Tensor) -> None:
-    pipe.send(devsafe.share(tensor, transport="host"))
-
-
-def receive_on_my_card(pipe: Connection) -> Tensor:
-    parcel: Parcel[Tensor] = pipe.recv()
-    return parcel.open("cuda:0")
-
-
-TORCH: Way = send_tensor, receive_tensor
-SHARE: Way = send_parcel, receive_parcel
-THROUGH_HOST: Way = send_through_host, receive_on_my_card
-
-
-def weights(count: int = 8) -> Tensor:
-    return torch.randn(count, generator=torch.Generator().manual_seed(0))
-
-
-def _last_card() -> torch.device:
-    return torch.device("cuda", torch.cuda.device_count() - 1)
-
-
-def _sender(pipe: Connection, way: Way) -> dict[str, Any]:
-    tensor = weights().to(_last_card())
-    way[0](pipe, tensor)
-    pipe.recv()  # an exporter has to outlive its receiver's use
-    return {"sent as": str(tensor.device), "sent from card": card_of(tensor)}
-
-
-def _receiver(pipe: Connection, way: Way) -> dict[str, Any]:
-    try:
-        tensor = way[1](pipe)
-    except (torch.AcceleratorError, devsafe.DeviceResolutionError) as error:
-        found = {"error": f"{type(error).__name__}: {str(error).splitlines()[0]}"}
-    else:
-        found = _whereabouts(tensor)
-    pipe.send("done")
-    return found
-
-
-def _whereabouts(tensor: Tensor) -> dict[str, Any]:
-    visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-    return {
-        "received as": str(tensor.device),
-        "claims card": int(visible[tensor.device.index]),
-        "is on card": card_of(tensor),
-        "next result on card": card_of(tensor * 2),
-        "values": tensor.tolist(),
-    }
-
-
-def _under_mask(mask: str, answer: Connection, role: Callable[..., Any], *args: Any) -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = mask
-    answer.send(role(*args))
-
-
-def _converse(roles: list[Callable[..., Any]], masks: tuple[str, str], *args: Any) -> list[Any]:
-    """Run two roles in two processes with a pipe between them, and give what they return."""
+def _in_processes(*jobs: tuple[str, Callable[[], Any]]) -> list[Any]:
+    """Call each function in a process with its mask, all at once, and give what they return."""
     # This process never starts the runtime, so each fork reads its own mask and need not import torch again.
     context = torch.multiprocessing.get_context("fork")
-    ends, processes, answers = context.Pipe(), [], []
-    for role, mask, end in zip(roles, masks, ends, strict=True):
+    processes, answers = [], []
+    for mask, function in jobs:
         ours, theirs = context.Pipe(duplex=False)
-        processes.append(
-            context.Process(target=_under_mask, args=(mask, theirs, role, end, *args), daemon=True)
-        )
+        processes.append(context.Process(target=_under_mask, args=(mask, function, theirs), daemon=True))
         processes[-1].start()
         theirs.close()
         answers.append(ours)
     found = {}
     while waiting := [answer for answer in answers if answer not in found]:
-        found |= {answer: answer.recv() for answer in wait(waiting)}  # a role that dies ends this in EOFError
+        for answer in wait(waiting):
+            try:
+                found[answer] = answer.recv()
+            except EOFError:
+                sys.exit("A process failed with the error above.")
     for process in processes:
         process.join()
         assert process.exitcode == 0, f"a process ended with status {process.exitcode}"
     return [found[answer] for answer in answers]
 
 
-def transfer(way: Way, pairs: list[tuple[str, str]]) -> list[dict[str, Any]]:
-    """For each (sender's mask, receiver's mask), what became of a tensor on the sender's last card."""
+def _under_mask(mask: str, function: Callable[[], Any], answer: Connection) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = mask
+    answer.send(function())
+
+
+def _sender(pipe: Connection, send: Send, values: Tensor) -> dict[str, Any]:
+    tensor = values.to(torch.device("cuda", torch.cuda.device_count() - 1))
+    send(pipe, tensor)
+    pipe.recv()  # an exporter has to outlive its receiver's use
+    return {"sent as": str(tensor.device), "sent from card": card_of(tensor)}
+
+
+def _receiver(pipe: Connection, receive: Receive) -> dict[str, Any]:
+    try:
+        found = _whereabouts(receive(pipe))
+    except torch.AcceleratorError as error:
+        found = {"outcome": "failed", "error": str(error).splitlines()[0]}
+    except devsafe.DeviceResolutionError as error:
+        found = {"outcome": "refused", "error": str(error)}
+    pipe.send("done")
+    return found
+
+
+def _whereabouts(tensor: Tensor) -> dict[str, Any]:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"receive gave a {type(tensor).__name__}. It must give a tensor: open() a parcel.")
+    named = card_of(torch.empty(1, device=tensor.device))
+    outcome = "right" if named == card_of(tensor) else "mislabelled"
+    if tensor.tolist() != VALUES:
+        outcome = "wrong values"
+    return {
+        "outcome": outcome,
+        "received as": str(tensor.device),
+        "that means card": named,
+        "is on card": card_of(tensor),
+        "tensor * 2 is on card": card_of(tensor * 2),
+        "values": tensor.tolist(),
+    }
+
+
+def hand_over(send: Send, receive: Receive, sender_mask: str, receiver_mask: str) -> dict[str, Any]:
+    """What becomes of VALUES, sent from the last card of the sender's mask. A card is None for the host."""
+    ours, theirs = Pipe()
+    sent, received = _in_processes(
+        (sender_mask, partial(_sender, ours, send, torch.tensor(VALUES))),
+        (receiver_mask, partial(_receiver, theirs, receive)),
+    )
+    return {"sender's mask": sender_mask, "receiver's mask": receiver_mask} | sent | received
+
+
+def hand_over_each(send: Send, receive: Receive, pairs: list[tuple[str, str]]) -> list[dict[str, Any]]:
     rows = []
-    for masks in pairs:
-        sent, received = _converse([_sender, _receiver], masks, way)
-        rows.append({"sender's mask": masks[0], "receiver's mask": masks[1], **sent, **received})
+    for number, masks in enumerate(pairs, 1):
+        progress(f"pair {number} of {len(pairs)}")
+        rows.append(hand_over(send, receive, *masks))
     return rows
 
 
-def sanitized(way: Way, pairs: list[tuple[str, str]]) -> Report:
-    with sanitize(raises=False) as report:
-        transfer(way, pairs)
-    return report
+def feed_an_engine(send: Send, receive: Receive, serve: Callable[..., Any], shard_mib: int) -> dict[str, Any]:
+    """A trainer on each card sends a shard to one engine that sees all. Gives each card's peak, and any error."""
+    pipes = [Pipe() for _ in range(CARDS)]
+    shard = torch.ones(shard_mib * MIB, dtype=torch.uint8)
+    trainers = [(str(card), partial(_sender, pipes[card][0], send, shard)) for card in range(CARDS)]
+    engine = partial(_engine, [theirs for _, theirs in pipes], receive, serve)
+    error = _in_processes(*trainers, (EVERY_CARD, engine))[-1]
+    return {"error": error, "peak MiB": [card.peak_bytes / MIB for card in stats()]}
 
 
-def _timed_sender(pipe: Connection, ways: dict[str, Way], sizes: list[int], repeats: int) -> list[dict]:
-    rows = []
-    for nbytes in sizes:
+def _engine(pipes: list[Connection], receive: Receive, serve: Callable[..., Any]) -> str | None:
+    error = None
+    try:
+        serve([receive(pipe) for pipe in pipes])
+    except torch.OutOfMemoryError as refusal:
+        error = str(refusal).splitlines()[0]
+    for pipe in pipes:
+        pipe.send("done")
+    return error
+
+
+def apply_sglangs_patch() -> None:
+    """Load that one file of the release. Importing its package would need all of SGLang's dependencies."""
+    if "patch_torch" in sys.modules:
+        return
+    path = release_folder(SGLANG) / "sglang/srt/patch_torch.py"
+    spec = importlib.util.spec_from_file_location("patch_torch", path)
+    module = sys.modules["patch_torch"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.monkey_patch_torch_reductions()
+
+
+def count_traffic(ways: dict[str, tuple[Send, Receive]]) -> dict[str, dict[str, int]]:
+    """The simulator's counts, over both processes, for one hand-over in each way."""
+
+    def totals() -> dict[str, int]:
+        names = ("downloads", "uploads", "waits")
+        return {name: sum(getattr(card, name) for card in stats()) for name in names}
+
+    def sender(pipe: Connection, send: Send) -> dict[str, int]:
+        tensor = torch.ones(MIB, device="cuda")
+        for _ in range(2):  # the first may include the trial of IPC
+            before = totals()
+            send(pipe, tensor)
+            pipe.recv()
+        return {name: count - before[name] for name, count in totals().items()}
+
+    def receiver(pipe: Connection, receive: Receive) -> None:
+        for _ in range(2):
+            receive(pipe)
+            pipe.send("done")
+
+    counts = {}
+    for name, (send, receive) in ways.items():
+        ours, theirs = Pipe()
+        jobs = ("3", partial(sender, ours, send)), ("3", partial(receiver, theirs, receive))
+        counts[name] = _in_processes(*jobs)[0]
+    return counts
+
+
+def time_on_the_host(ways: dict[str, tuple[Send, Receive]], sizes: list[int], repeats: int) -> list[dict]:
+    """The fewest milliseconds from the send of a new host tensor until the receiver has read its last byte."""
+
+    def sender(pipe: Connection, nbytes: int) -> dict[str, float]:
         seconds: dict[str, list[float]] = {name: [] for name in ways}
         for name in [*ways] * repeats:
-            tensor = torch.ones(nbytes, dtype=torch.uint8, device=_last_card())
+            tensor = torch.ones(nbytes, dtype=torch.uint8)
             started = time.perf_counter()
             ways[name][0](pipe, tensor)
             seconds[name].append(pipe.recv() - started)
-        rows.append({"bytes": nbytes} | {name: 1e3 * statistics.median(s) for name, s in seconds.items()})
-    return rows
+        return {"bytes": nbytes} | {name: 1e3 * min(times) for name, times in seconds.items()}
 
+    def receiver(pipe: Connection) -> None:
+        for name in [*ways] * repeats * len(sizes):
+            assert ways[name][1](pipe)[-1] == 1
+            pipe.send(time.perf_counter())
 
-def _timed_receiver(pipe: Connection, ways: dict[str, Way], sizes: list[int], repeats: int) -> None:
-    for name in [*ways] * repeats * len(sizes):
-        tensor = ways[name][1](pipe)
-        assert tensor[-1] == 1
-        arrived = time.perf_counter()
-        del tensor
-        pipe.send(arrived)
-
-
-def time_transfers(ways: dict[str, Way], mask: str, sizes: list[int], repeats: int) -> list[dict]:
-    """Median milliseconds from the send until the receiver has read the last byte. Both have `mask`."""
-    return _converse([_timed_sender, _timed_receiver], (mask, mask), ways, sizes, repeats)[0]
+    ours, theirs = Pipe()
+    jobs = ("", lambda: [sender(ours, nbytes) for nbytes in sizes]), ("", partial(receiver, theirs))
+    return _in_processes(*jobs)[0]

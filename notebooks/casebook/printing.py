@@ -2,17 +2,24 @@
 
 import inspect
 import os
-import re
+import textwrap
 from typing import Any
 
 from casebook.folders import NOTEBOOKS
+from devsafe.lab import shorten_paths
+
+_WIDTH = 110
 
 
 def source(*definitions: Any) -> None:
     print("\n\n".join(map(inspect.getsource, definitions)), end="")
 
 
+def without_paths(text: object) -> str:
+    return shorten_paths(str(text)).replace(f"{NOTEBOOKS}{os.sep}", "")
+
+
 def report(text: object) -> None:
-    """Print a sanitizer's report or an error. Code that ran in a cell is put down to `<cell>`."""
-    relative = str(text).replace(f"{NOTEBOOKS}{os.sep}", "")
-    print(re.sub(r"\S*ipykernel_\d+/\d+\.py", "<cell>", relative))
+    """Print a sanitizer's report, a warning or an error. cell_7.py is the cell that ran as number 7."""
+    for line in without_paths(text).splitlines():
+        print(textwrap.fill(line, _WIDTH, subsequent_indent="    ", break_on_hyphens=False))

@@ -1,4 +1,4 @@
-"""Ragged rollout batches, as an RL actor receives them, and a small language model to learn from them."""
+"""For notebook 03: ragged rollout batches, as an RL actor receives them, and a small model to learn from them."""
 
 import copy
 from typing import Any
@@ -63,8 +63,13 @@ def rollout(model: Model, samples: int, seed: int) -> Batch:
 
 
 @torch.no_grad()
-def per_token(model: Model, frozen: Model, batch: Batch) -> Batch:
-    """The five per-token entries, on the device of the models. `frozen` is the reference policy."""
+def scored(model: Model, frozen: Model, batch: Batch) -> Batch:
+    """The batch with the five per-token entries. Unless it has them, they are computed on the models' device.
+
+    frozen: the reference policy.
+    """
+    if PER_TOKEN[0] in batch:
+        return batch
     found: Batch = {key: [] for key in PER_TOKEN}
     for tokens, image, reward in zip(
         batch["tokens"], batch["multimodal_train_inputs"], batch["rewards"], strict=True
@@ -74,11 +79,61 @@ def per_token(model: Model, frozen: Model, batch: Batch) -> Batch:
         entries = log_probs, frozen(tokens, image)[0], returns - values, values, returns
         for key, entry in zip(PER_TOKEN, entries, strict=True):
             found[key].append(entry)
-    return found
+    return batch | found
 
 
 def from_client(model: Model, frozen: Model, batch: Batch, *, lists: bool = False) -> Batch:
     """The same rollout as a client sends it: scored already, in host tensors or, with `lists`, in floats."""
     batch = batch | {key: [torch.tensor(row) for row in batch[key]] for key in ("tokens", "loss_masks")}
-    scores = per_token(on_host(model), on_host(frozen), batch)
-    return batch | {key: [row.tolist() if lists else row for row in rows] for key, rows in scores.items()}
+    batch = scored(on_host(model), on_host(frozen), batch)
+    if lists:
+        return batch | {key: [row.tolist() for row in batch[key]] for key in PER_TOKEN}
+    return batch
+
+
+@torch.no_grad()
+def with_teacher(batch: Batch, teacher: Model) -> Batch:
+    """A client's batch with one more key: how likely a teacher, on the host, finds each token."""
+    samples = zip(batch["tokens"], batch["multimodal_train_inputs"], strict=True)
+    return batch | {"teacher_log_probs": [teacher(*sample)[0] for sample in samples]}
+
+
+def rows_to(rows: list[Any], device: str) -> list[Any]:
+    """One key's entries as tensors on `device`, with a copy for each. An entry may be a dict of them, or None."""
+    moved = []
+    for row in rows:
+        if isinstance(row, dict):
+            moved.append({name: tensor.to(device) for name, tensor in row.items()})
+        elif row is None:
+            moved.append(None)
+        else:
+            moved.append(torch.as_tensor(row).to(device))
+    return moved
+
+
+def ppo_loss(model: Model, batch: Batch) -> tuple[Tensor, Tensor]:
+    """PPO's clipped objective and value loss, with a KL penalty. Also gives the KL from sampler to trainer."""
+    outputs = map(model, batch["tokens"], batch["multimodal_train_inputs"])
+    log_probs, values = map(torch.cat, zip(*outputs, strict=True))
+    old_log_probs = torch.cat(batch["log_probs"])
+    ratio = torch.exp(-(old_log_probs - log_probs))
+
+    advantages, old_values, returns = (torch.cat(batch[key]) for key in ("advantages", "values", "returns"))
+    gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+    clipped = old_values + (values - old_values).clamp(-0.2, 0.2)
+    value_error = torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
+    drift = torch.cat(batch.get("teacher_log_probs", batch["ref_log_probs"])) - log_probs
+    losses = 0.5 * value_error + 0.01 * (drift.exp() - 1 - drift) - gain
+    kl = ratio - 1 - ratio.log()
+    mask = torch.cat(batch["loss_masks"])
+    return (losses * mask).sum() / mask.sum(), (kl * mask).sum() / mask.sum()
+
+
+def try_loss(model: Model, batch: Batch) -> tuple[float | None, str | None]:
+    """The loss, or the text of an error about mixed devices. Any other error is raised."""
+    try:
+        return ppo_loss(model, batch)[0].item(), None
+    except RuntimeError as error:
+        if "same device" not in str(error):
+            raise
+        return None, str(error)

@@ -9,6 +9,19 @@ import nbformat
 from casebook.folders import NOTEBOOKS, OUTPUT, RESULTS
 
 
+def _tidy(outputs: list[nbformat.NotebookNode]) -> list[nbformat.NotebookNode]:
+    """Drop the emptied status lines, and join text that arrived in pieces. Both depend on timing."""
+    kept: list[nbformat.NotebookNode] = []
+    for output in outputs:
+        if output.output_type == "display_data" and not output.data:
+            continue
+        if output.output_type == "stream" and kept and kept[-1].get("name") == output.name:
+            kept[-1].text += output.text
+        else:
+            kept.append(output)
+    return kept
+
+
 def refresh(name: str) -> None:
     notebook = nbformat.read(OUTPUT / f"{name}.ipynb", as_version=4)
     if notebook.metadata.papermill.get("exception") or notebook.metadata.papermill.get("parameters"):
@@ -18,12 +31,17 @@ def refresh(name: str) -> None:
     for number, cell in enumerate(notebook.cells):
         cell.id = f"cell-{number}"
         cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.get("tags") else {}
+        if cell.cell_type == "code":
+            cell.outputs = _tidy(cell.outputs)
     nbformat.write(notebook, NOTEBOOKS / f"{name}.ipynb")
     tables = NOTEBOOKS.parent / "data" / "results"
     tables.mkdir(exist_ok=True)
-    shutil.copy(RESULTS / f"{name}.json", tables)
-    if name == "06_rl_run":  # its first figure is the README's
-        outputs = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    if any("results.record(" in cell.source for cell in notebook.cells):
+        shutil.copy(RESULTS / f"{name}.json", tables)
+    for cell in notebook.cells:
+        if "readme" not in cell.metadata.get("tags", []):
+            continue
+        outputs = [output.get("data", {}) for output in cell.outputs]
         picture = next(data["image/png"] for data in outputs if "image/png" in data)
         (NOTEBOOKS.parent / "docs" / "five_bugs.png").write_bytes(base64.b64decode(picture))
 

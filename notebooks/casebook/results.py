@@ -15,15 +15,15 @@ def versions(*packages: str) -> dict[str, str]:
 
 def describe(*packages: str) -> None:
     listed = ", ".join(f"{name} {number}" for name, number in versions(*packages).items())
-    print(f"{listed}. Every accelerator here is simulated, and every time is a CPU's.")
+    print(f"{listed}. Each result says whether it is simulated or measured on hardware.")
 
 
-def record(notebook: str, **tables: pd.DataFrame) -> None:
+def record(notebook: str, hardware: str = "simulated", /, **tables: pd.DataFrame) -> None:
     """Save a notebook's result tables, such as record("04_grad_norm", summary=frame)."""
     result = {
         "format": 1,
         "command": f"make notebooks ONLY={notebook[:2]}",
-        "hardware": "simulated",
+        "hardware": hardware,
         "versions": versions(),
         "tables": {name: _rows(table) for name, table in tables.items()},
     }

@@ -1,7 +1,6 @@
 """Times weight syncs between two CPU processes: devsafe, and TorchRL's atomic shared-memory scheme."""
 
 import queue
-import statistics
 import threading
 import time
 from multiprocessing.connection import Connection
@@ -85,12 +84,12 @@ class _Sender:
         seconds: dict[str, list[float]] = {method: [] for method in self.sends}
         for stamp, method in enumerate([*self.sends] * (_WARM_UP + repeats)):
             seconds[method].append(self.time_one(pipe, method, stamp))
-        medians = {method: 1e3 * statistics.median(times[_WARM_UP:]) for method, times in seconds.items()}
-        return {"bytes": sum(parameter.nbytes for parameter in self.model.parameters()), **medians}
+        best = {method: 1e3 * min(times[_WARM_UP:]) for method, times in seconds.items()}
+        return {"bytes": sum(parameter.nbytes for parameter in self.model.parameters()), **best}
 
 
 def time_syncs(widths: list[int], repeats: int) -> list[dict[str, float]]:
-    """For each width of model, the median milliseconds from the send until the worker holds the weights."""
+    """For each width of model, the fewest milliseconds from the send until the worker holds the weights."""
     context = torch.multiprocessing.get_context("spawn")
     senders = [_Sender(width, context) for width in dict.fromkeys(widths)]
     ours, theirs = context.Pipe()
