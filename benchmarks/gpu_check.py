@@ -14,6 +14,7 @@ import torch
 
 import devsafe
 from benchmarks.record import DATA, save
+from devsafe._verify.record import commit
 
 COMMAND = "make gpu-check"
 # Each benchmark's options, and the package that it compares with or takes its model from.
@@ -21,6 +22,7 @@ BENCHMARKS = {
     "move": ("--device cuda", "accelerate"),
     "load": ("--device cuda --rounds 7", "safetensors"),
     "weights": ("--device cuda --workers 1", "transformers"),
+    "sharded": ("--device cuda", "safetensors"),
     "sanitizer": ("", "transformers"),
 }
 
@@ -82,7 +84,13 @@ def main() -> int:
         sys.exit(
             "gpu-check needs a real CUDA card, and this process has none. `make test` runs the suite simulated."
         )
+    if commit() is None:
+        sys.exit(
+            "A record names the commit that it measured, and git cannot tell it here. Set DEVSAFE_COMMIT."
+        )
     failed = ["tests"] if tests(folder) else []
+    if python("-m", "devsafe", "doctor", "--verify", "--out", folder / "verify.json"):
+        failed.append("verify")
     naive, safe = rows = race()
     save(folder / "race.json", rows, command=COMMAND)
     failed += ["race"] if safe["wrong"] or not naive["wrong"] else []

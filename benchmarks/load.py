@@ -27,6 +27,7 @@ from benchmarks.record import DATA, save
 Tensors = dict[str, torch.Tensor]
 SHARDS = 6
 SPEED_TARGET = 1.10
+CARD_SPEED_TARGET = 0.333  # three times as fast
 MEMORY_TARGET = 1.5  # "about one shard"
 
 
@@ -88,7 +89,7 @@ def speed(name: str, folder: Path, device: str, rounds: int, touch: bool = True)
         "devsafe_ms": round(statistics.median(ours) * 1e3, 2),
         "load_file_ms": round(statistics.median(theirs) * 1e3, 2),
         "ratio": round(statistics.median(a / b for a, b in zip(ours, theirs, strict=True)), 3),
-        "target": SPEED_TARGET,
+        "target": SPEED_TARGET if device == "cpu" else CARD_SPEED_TARGET,
     }
 
 

@@ -1,8 +1,6 @@
 """Writes a result file that says where its figures came from."""
 
-import datetime
 import importlib.metadata
-import json
 import os
 import platform
 import sys
@@ -10,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+from devsafe._verify import record
 
 DATA = Path(__file__).parent.parent / "data"
 PACKAGES = ("torch", "safetensors", "tensordict", "torchrl", "accelerate", "transformers", "ray")
@@ -28,12 +28,4 @@ def machine(simulated: bool) -> dict[str, Any]:
 
 
 def save(path: str | Path, rows: list[dict[str, Any]], *, command: str, simulated: bool = False) -> None:
-    result = {
-        "format": 1,
-        "command": command,
-        "date": datetime.date.today().isoformat(),
-        "machine": machine(simulated),
-        "rows": rows,
-    }
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(json.dumps(result, indent=1) + "\n")
+    record.write(path, command, machine(simulated), rows)

@@ -17,12 +17,12 @@ ROUNDS = 5
 NEW_TOKENS = 16
 
 
-def workloads(batch: int, length: int) -> dict[str, Callable[[], object]]:
+def workloads(batch: int, length: int, **sizes: int) -> dict[str, Callable[[], object]]:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     torch.manual_seed(0)
     device = devsafe.resolve_device()
-    model = GPT2LMHeadModel(GPT2Config(n_layer=6)).to(device)  # distilgpt2's shape, with random weights
+    model = GPT2LMHeadModel(GPT2Config(n_layer=6, **sizes)).to(device)  # distilgpt2, with random weights
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     tokens = torch.randint(model.config.vocab_size, (batch, length))
 

@@ -24,6 +24,8 @@ def build(name: str, device: str, *, pretrained: bool = False) -> nn.Module:
         return nn.Sequential(*layers).to(device)
     if name == "2,000 small tensors":
         return nn.Sequential(*(nn.Linear(16, 16) for _ in range(1000))).to(device)
+    if name == "16 large layers":
+        return nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(16))).to(device)
     from transformers import GPT2Config, GPT2LMHeadModel
 
     if pretrained:
@@ -45,10 +47,10 @@ def now(device: str) -> float:
 
 
 class Devsafe:
-    copy = True
+    copy, transport = True, "host"
 
     def __init__(self, model: nn.Module, workers: int, context: Any) -> None:
-        self.publisher = devsafe.WeightPublisher(model)
+        self.publisher = devsafe.WeightPublisher(model, transport=self.transport)
         self.send, self.close = self.publisher.publish, self.publisher.close
 
     def ticket(self, index: int) -> Any:
@@ -67,6 +69,39 @@ class Devsafe:
 
 class DevsafeWithoutCopy(Devsafe):
     copy = False
+
+
+class DevsafeByIpc(Devsafe):
+    transport = "ipc"
+
+
+class BareIpc:
+    """The least that a sync on one card can do: into tensors shared by torch's own CUDA IPC, and out again."""
+
+    def __init__(self, model: nn.Module, workers: int, context: Any) -> None:
+        self.source = [parameter.detach() for parameter in model.parameters()]
+        self.shared = [tensor.clone() for tensor in self.source]
+        self.bells = [context.Semaphore(0) for _ in range(workers)]
+
+    def ticket(self, index: int) -> Any:
+        return self.shared, self.bells[index]
+
+    def send(self) -> None:
+        torch._foreach_copy_(self.shared, self.source)
+        torch.accelerator.synchronize()
+        for bell in self.bells:
+            bell.release()
+
+    @staticmethod
+    def join(ticket: Any, model: nn.Module, device: str) -> Receive:
+        (shared, bell), target = ticket, [parameter.detach() for parameter in model.parameters()]
+
+        def receive() -> float:
+            bell.acquire()
+            torch._foreach_copy_(target, shared)
+            return now(device)
+
+        return receive
 
 
 class TorchRL:
@@ -168,4 +203,4 @@ ON_CPU = {
     "TensorDict": SharedTensorDict,
     "Queue": Queue,
 }
-ON_CARD = {"devsafe": Devsafe, "Queue": Queue}
+ON_CARD = {"devsafe": Devsafe, "devsafe ipc": DevsafeByIpc, "bare IPC": BareIpc, "Queue": Queue}

@@ -1,7 +1,8 @@
 """Milliseconds from the start of a publish until every idle worker's model holds the new weights.
 
-The contestants take turns, each process has one torch thread, and every delivery is checked. `--device cuda`
-puts both sides on one card, and compares with a Queue and with a bare pinned download and upload.
+The contestants take turns, each process has one torch thread, and every delivery is checked. devsafe copies large
+models on threads of its own, as it does under any launcher; `taskset -c 0` leaves it one. `--device cuda`
+puts both sides on one card, and compares with a Queue, a bare pinned download and upload, and torch's bare IPC.
 """
 
 import argparse
@@ -21,9 +22,9 @@ from torch import nn
 
 from benchmarks.record import DATA, save
 from benchmarks.weight_contestants import ON_CARD, ON_CPU, build, now
-from devsafe._shared_memory import find
+from devsafe._ipc._regions import find
 
-ROUNDS = {"100 KB MLP": 100, "2,000 small tensors": 15, "distilgpt2": 9}
+ROUNDS = {"100 KB MLP": 100, "2,000 small tensors": 15, "distilgpt2": 9, "16 large layers": 9}
 WARM_UP = 2
 # A Queue takes seconds where the others take milliseconds, so it sits out the later rounds.
 QUEUE_ROUNDS = 3
@@ -34,7 +35,11 @@ TARGETS = [
     ("distilgpt2", "TorchRL", "devsafe", ">=", 1.4),
     ("distilgpt2", "devsafe", "memcpy", "<=", 3.0),
     ("distilgpt2", "devsafe copy=False", "memcpy", "<=", 1.6),
+    ("16 large layers", "TorchRL", "devsafe", ">=", 1.2),
+    ("distilgpt2", "devsafe", "pinned round trip", "<=", 1.5),
+    ("distilgpt2", "devsafe ipc", "bare IPC", "<=", 1.25),
 ]
+SMALL_TENSORS_ON_A_CARD_MS = 8
 
 
 def stamp(model: nn.Module, number: int) -> None:
@@ -49,7 +54,9 @@ def work(pipe: Any, name: str, device: str, tickets: dict[str, Any]) -> None:
     models = {
         key: build(name, device) if key in ("TorchRL", "devsafe copy=False") else shared for key in tickets
     }
-    receivers = {key: ON_CPU[key].join(ticket, models[key], device) for key, ticket in tickets.items()}
+    receivers = {
+        key: (ON_CPU | ON_CARD)[key].join(ticket, models[key], device) for key, ticket in tickets.items()
+    }
     while turn := pipe.recv():
         key, number = turn
         pipe.send("waiting")
@@ -125,7 +132,7 @@ def race(name: str, model: nn.Module, workers: int, device: str, context: Any) -
         for key, turns in samples.items()
     ]
     for row in rows:
-        if row["method"].startswith("devsafe"):
+        if row["method"] in ("devsafe", "devsafe copy=False"):
             row["shared_bytes"] = shared_bytes(senders[row["method"]].publisher.name)
     for pipe, process in zip(pipes, processes, strict=True):
         pipe.send(None)
@@ -157,6 +164,10 @@ def judge(rows: list[dict[str, Any]]) -> None:
             ratio = ms[name, above] / ms[name, below]
             verdict = "met" if (ratio >= bound if relation == ">=" else ratio <= bound) else "MISSED"
             print(f"{name}: {above} / {below} = {ratio:.2f}, target {relation} {bound}: {verdict}")
+    if ("2,000 small tensors", "pinned round trip") in ms:
+        taken = ms["2,000 small tensors", "devsafe"]
+        verdict = "met" if taken < SMALL_TENSORS_ON_A_CARD_MS else "MISSED"
+        print(f"2,000 small tensors: {taken:.1f} ms, target under {SMALL_TENSORS_ON_A_CARD_MS}: {verdict}")
 
 
 def main() -> None:

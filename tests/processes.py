@@ -1,6 +1,11 @@
-"""Runs test programs in fresh interpreters: a process can have one simulated machine, once."""
+"""Runs test programs in processes of their own: a process can have one simulated machine, once.
 
+On Linux they come from notebooks/fork_server, and so do the Python programs that they start.
+"""
+
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -9,8 +14,15 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 # torchrun looks up host names even when it is given 127.0.0.1, so the resolver is told not to try.
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}
-TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+
+
+def torchrun(count):
+    """Python's arguments for launching `count` ranks. The environment needs LOOPBACK."""
+    rendezvous = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={count}", *rendezvous]
+
+
+TORCHRUN = torchrun(2)
 
 
 def environment(**variables):
@@ -18,23 +30,62 @@ def environment(**variables):
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **variables}
 
 
-def run(*command, env=None, status=0, timeout=300, cwd=None):
+def start(*command, env=None, fresh=False, **options):
+    """Start `python COMMAND...` and return its Popen. `fresh` asks for a real launch, not a fork."""
+    # Imported here, since programs that want only this module's constants may lack notebooks/ on their path.
+    from fork_server import serving
+
+    with contextlib.nullcontext() if fresh else serving():
+        return subprocess.Popen(
+            [sys.executable, *map(str, command)], env=environment(**(env or {})), **options
+        )
+
+
+def run(*command, env=None, status=0, timeout=300, cwd=None, fresh=False):
     """Run `python COMMAND...`, require the exit status, and return the finished process."""
-    done = subprocess.run(
-        [sys.executable, *map(str, command)],
-        env=environment(**(env or {})),
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-        cwd=cwd,
-    )
-    assert done.returncode == status, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
-    return done
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with start(*command, env=env, fresh=fresh, cwd=cwd, start_new_session=True, **pipes) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=timeout)
+        except BaseException:
+            _end(process)
+            raise
+    assert process.returncode == status, f"exit status {process.returncode}\n{stdout}\n{stderr}"
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def _end(process):
+    """End a process and all that it started. A launcher gets the chance to end its ranks first."""
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(5)
+    if sys.platform != "win32":
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def run_script(folder, source, *, sim=None, **options):
     """Run `source` as a file in `folder`. `sim` holds options of `devsafe sim`, such as "--backend npu"."""
+    return run(*_simulator(sim), _write(folder, source), **options)
+
+
+def run_ranks(folder, source, count, sim=None, *, env=None, **options):
+    """Run `source` as `count` ranks under torchrun, on loopback. A rank that fails ends the others.
+
+    The ranks share one standard output. The script calls `init_process_group` itself.
+    """
+    env = {**LOOPBACK, **(env or {})}
+    return run(*_simulator(sim), *torchrun(count), _write(folder, source), env=env, **options)
+
+
+def _write(folder, source):
     script = Path(folder) / "script.py"
     script.write_text(textwrap.dedent(source))
-    launcher = [] if sim is None else ["-m", "devsafe", "sim", *sim.split(), "--", sys.executable]
-    return run(*launcher, script, **options)
+    return script
+
+
+def _simulator(options):
+    if options is None:
+        return []
+    return ["-m", "devsafe", "sim", *options.split(), "--", sys.executable]

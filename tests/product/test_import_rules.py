@@ -1,14 +1,18 @@
 """The three parts stay apart, and importing them changes nothing."""
 
 import ast
+import re
 
 import pytest
+import torch
+from torch.distributed.tensor import DeviceMesh, DTensor
 
 from tests.processes import ROOT, run
 
 PACKAGE = ROOT / "devsafe"
 LIBRARY = [*PACKAGE.glob("_[a-z]*.py"), PACKAGE / "relay.py"]
-LIBRARY += [path for path in PACKAGE.glob("_*/*.py") if path.parent.name != "_inherit"]
+LIBRARY += [path for path in PACKAGE.glob("_*/*.py") if path.parent.name not in ("_inherit", "_verify")]
+CHECKS = sorted((PACKAGE / "_verify").rglob("*.py"))
 SIMULATOR, SANITIZER = (sorted((PACKAGE / part).glob("*.py")) for part in ("sim", "sanitizer"))
 
 
@@ -24,7 +28,7 @@ def imports(paths):
     return names
 
 
-@pytest.mark.parametrize("paths", [LIBRARY, SANITIZER], ids=["library", "sanitizer"])
+@pytest.mark.parametrize("paths", [LIBRARY, SANITIZER, CHECKS], ids=["library", "sanitizer", "checks"])
 def test_the_simulator_is_neither_imported_nor_detected(paths):
     assert "torch" in imports(paths)
     assert [name for name in imports(paths) if name.startswith("devsafe.sim")] == []
@@ -36,32 +40,67 @@ def test_the_simulator_never_imports_the_library():
     assert ours == {"sim", "_inherit"}
 
 
-def test_private_torch_stays_in_one_library_module():
-    def private(node):
-        hidden = (
-            isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.startswith("__")
-        )
-        return hidden and ast.unparse(node).startswith("torch.")
+def is_private(name):
+    return bool(re.fullmatch(r"_[a-zA-Z]\w*", name))
 
-    users = [path for path in LIBRARY if any(map(private, ast.walk(ast.parse(path.read_text()))))]
-    users += [
-        path
-        for path in LIBRARY
-        if any(name.startswith("torch.") and "._" in name for name in imports([path]))
-    ]
-    assert {path.name for path in users} == {"_torch_private.py"}
+
+def private_torch_names(source):
+    """The private names of torch's that `source` reaches: by import, by attribute on anything, or by string."""
+    owners = (torch, torch.nn.Module(), torch.Tensor, torch.UntypedStorage, torch.cuda, DTensor, DeviceMesh)
+    theirs = {name for owner in owners for name in dir(owner) if is_private(name)} - {"_replace"}
+    found = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute) and is_private(node.attr):
+            owner = ast.unparse(node.value)
+            if owner.split(".")[0] in ("torch", "nn", "dist") or (owner != "self" and node.attr in theirs):
+                found.add(node.attr)
+        elif isinstance(node, ast.Constant) and node.value in theirs:
+            found.add(node.value)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                parts = f"{getattr(node, 'module', None) or alias.name}.{alias.name}".split(".")
+                found.update(filter(is_private, parts) if parts[0] == "torch" else ())
+    return found
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "torch._C",
+        "torch.utils._pytree",
+        "import torch._dynamo",
+        "from torch.utils import _pytree",
+        "module._parameters",
+        "self.shard._local_tensor",
+        "vars(module).pop('_buffers')",
+    ],
+)
+def test_the_rule_on_private_torch_can_fail(line):
+    assert private_torch_names(line)
+
+
+def test_private_torch_stays_in_one_library_module():
+    users = {path.name: names for path in LIBRARY if (names := private_torch_names(path.read_text()))}
+    assert users.pop("_torch_private.py") and users == {}
+
+
+def test_integrations_and_examples_use_public_names_only():
+    paths = [*PACKAGE.glob("integrations/*.py"), *ROOT.glob("examples/*.py"), *ROOT.glob("notebooks/*.py")]
+    ours = [name for name in imports(paths) if name.startswith("devsafe")]
+    assert ours and [name for name in ours if "._" in name] == []
+    assert [path.name for path in paths if "devsafe._" in path.read_text()] == []
 
 
 def test_the_models_the_plugin_and_the_command_line_start_without_torch():
     modules = "sim.machine sim.masks sim.timeline sanitizer._order pytest_plugin"
     modules += " cli.sim cli.check cli.doctor cli.run_all"
     program = f"import sys, {', '.join(f'devsafe.{name}' for name in modules.split())}; print('torch' in sys.modules)"
-    assert run("-c", program).stdout == "False\n"
+    assert run("-c", program, fresh=True).stdout == "False\n"
 
 
 def test_importing_changes_nothing_in_torch_and_needs_no_other_package():
     program = """
-import sys, torch, safetensors.torch
+import sys, packaging.version, torch, safetensors.torch
 from multiprocessing.reduction import ForkingPickler
 
 def state():
@@ -75,4 +114,4 @@ import devsafe.sanitizer, devsafe.sim
 assert state() == before and not torch.cuda.is_initialized()
 print(sorted({name.split(".")[0] for name in set(sys.modules) - modules} - sys.stdlib_module_names - {"torch"}))
 """
-    assert run("-c", program).stdout == "['devsafe']\n"
+    assert run("-c", program, fresh=True).stdout == "['devsafe']\n"

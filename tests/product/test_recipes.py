@@ -9,10 +9,10 @@ EXAMPLES = ROOT / "examples"
 
 # The script's own entry point joins the user's cluster, so its main() is called inside a local one.
 ON_LOCAL_RAY = """
-from casebook.local_ray import local_ray
+from casebook.local_ray import join_ray
 from examples import ray_worker
 
-with local_ray(num_cpus=2, num_gpus=2, env={"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}):
+with join_ray(env={"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}):
     ray_worker.main()
 """
 
@@ -22,13 +22,25 @@ def checked(machine, *command, env=None):
     return run("-m", "devsafe", "check", *machine.split(), "--", sys.executable, *command, env=env).stdout
 
 
+def test_two_fsdp_ranks_and_a_rollout_process():
+    output = checked("--devices 3", EXAMPLES / "fsdp_rollout.py", env=LOOPBACK)
+    assert "2 ranks agreed with the rollout process on each of 4 versions." in output
+
+
+def test_the_manuals_recipe_for_fsdp1_is_the_tested_one():
+    recipe = re.findall(r"```text\n(.*?)```", (ROOT / "docs/sharded.md").read_text(), re.DOTALL)[-1]
+    tested = (ROOT / "tests/sim/test_bus.py").read_text()
+    assert "full_state" in recipe
+    assert [line for line in map(str.strip, recipe.splitlines()) if line not in tested] == ["..."]
+
+
 def test_the_torchrl_collector_where_ipc_gives_zeros():
     output = checked("--platform wsl2", EXAMPLES / "torchrl_collector.py")
     assert "2 workers followed 3 versions of the policy on cuda:0." in output
 
 
-def test_the_ray_worker_when_it_sees_every_card():
-    assert "2 workers on 2 cards match the CPU" in checked("--devices 2", "-c", ON_LOCAL_RAY)
+def test_the_ray_worker_when_it_sees_every_card(shared_ray):
+    assert "2 workers on 2 cards match the CPU" in checked("--devices 2", "-c", ON_LOCAL_RAY, env=shared_ray)
 
 
 def test_the_torchrun_script_on_two_cards():
@@ -40,7 +52,7 @@ def test_the_torchrun_script_on_two_cards():
 def test_the_manual_quotes_the_scripts():
     page = (ROOT / "docs" / "recipes.md").read_text()
     recipes = re.findall(r"\(\.\./examples/(\w+\.py)\).*?```text\n(.*?)```", page, re.DOTALL)
-    assert len(recipes) == 3
+    assert len(recipes) == 4
     for script, excerpt in recipes:
         source = (EXAMPLES / script).read_text()
         for line in map(str.strip, excerpt.splitlines()):

@@ -6,11 +6,13 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import nbformat
 import psutil
 import pytest
 
+from devsafe import cli
 from tests.processes import ROOT, environment, run
 
 SLEEPER = """
@@ -23,20 +25,22 @@ time.sleep(600)
 """
 
 
+def write(home, name, source):
+    cells = [
+        nbformat.v4.new_code_cell("answer = 0", metadata={"tags": ["parameters"]}),
+        nbformat.v4.new_code_cell(source),
+    ]
+    kernel = {"name": "python3", "language": "python", "display_name": "Python 3"}
+    notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
+    nbformat.write(notebook, home / f"notebooks/{name}.ipynb")
+
+
 @pytest.fixture
 def home(tmp_path):
     shutil.copytree(ROOT / "devsafe", tmp_path / "devsafe")
     (tmp_path / "notebooks").mkdir()
-    for name, source in {"01_answer": "assert answer == 42", "02_sleeper": SLEEPER}.items():
-        cells = [
-            nbformat.v4.new_code_cell("answer = 0", metadata={"tags": ["parameters"]}),
-            nbformat.v4.new_code_cell(source),
-        ]
-        kernel = {"name": "python3", "language": "python", "display_name": "Python 3"}
-        nbformat.write(
-            nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}),
-            tmp_path / f"notebooks/{name}.ipynb",
-        )
+    write(tmp_path, "01_answer", "assert answer == 42")
+    write(tmp_path, "02_sleeper", SLEEPER)
     return tmp_path
 
 
@@ -51,11 +55,29 @@ def test_a_failure_is_loud_and_a_parameter_reaches_the_notebook(home):
     assert "answer = 42" in (home / "out/01_answer.ipynb").read_text()
 
 
+def test_a_wrong_verdict_fails_its_notebook_and_not_the_one_beside_it(home):
+    shutil.copytree(ROOT / "notebooks/casebook", home / "notebooks/casebook")
+    meeting = "import os, time\nopen('{}', 'w')\nwhile not os.path.exists('{}'): time.sleep(0.1)\n"
+    meeting += "from casebook.verdicts import verdict\nverdict(answer == 0, 'It is zero.', expected={})"
+    write(home, "03_right", meeting.format("3", "4", True))
+    write(home, "04_wrong", meeting.format("4", "3", False))
+    done = run_all(home, "out", "--only", "3", "--only", "4", status=1)
+    assert "1 passed, 1 failed" in done.stdout and "FAILED: 04_wrong" in done.stderr
+
+
+@pytest.mark.parametrize("system", ["darwin", "win32"])
+def test_another_system_is_shown_the_way_before_anything_is_done(system, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("devsafe.cli.run_all.sys", SimpleNamespace(platform=system, stderr=sys.stderr))
+    assert cli.main(["run-all", str(tmp_path / "out")]) == 2
+    assert "need Linux" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ("--only 7", "There are: 01_answer"),
         ("-p anser 1", "They have: answer"),
+        ("--jobs 0", "1 or more"),
         ("notebooks", "would be overwritten"),
     ],
 )
