@@ -42,6 +42,13 @@ print(json.dumps(dict(
 sys.exit(5)
 """
 
+# A shell's background job, as CI may be, hands SIGINT on as ignored.
+INTERRUPTED = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.raise_signal(signal.SIGINT)
+"""
+
 
 def is_gone(pid):
     try:
@@ -70,8 +77,9 @@ def test_a_fork_starts_and_ends_as_a_new_process_does(tmp_path, program):
     [
         ("raise KeyError('lost')", 1, "KeyError: 'lost'"),
         ("import os; os.kill(os.getpid(), 9)", -9, ""),
-        ("import signal; signal.raise_signal(signal.SIGINT)", -signal.SIGINT, "KeyboardInterrupt"),
+        (INTERRUPTED, -signal.SIGINT, "KeyboardInterrupt"),
     ],
+    ids=["exception", "killed", "interrupted"],
 )
 def test_a_failure_gives_pythons_own_status(program, status, said):
     assert said in run("-c", program, status=status).stderr
