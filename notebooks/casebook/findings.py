@@ -21,7 +21,7 @@ _NEEDS = {
     "peft": ["accelerate==1.16.0"],
     "lightning-fabric": ["lightning-utilities==0.15.3"],
 }
-OFFLINE = {"HF_HUBOFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
 
 
 class Trial(NamedTuple):
