@@ -13,7 +13,7 @@ PACKAGE = ROOT / "devsafe"
 LIBRARY = [*PACKAGE.glob("_[a-z]*.py"), PACKAGE / "relay.py"]
 LIBRARY += [path for path in PACKAGE.glob("_*/*.py") if path.parent.name not in ("_inherit", "_verify")]
 CHECKS = sorted((PACKAGE / "_verify").rglob("*.py"))
-SIMULATOR, SANITIZER = (sorted((PACKAGE / part).glob("*.py")) for part in ("sim", "sanitizer"))
+SIMULATOR, SANITIZER = (sorted((PACKAGE / part).rglob("*.py")) for part in ("sim", "sanitizer"))
 
 
 def imports(paths):
