@@ -36,7 +36,7 @@ class Job:
 
     @classmethod
     def read(cls, env: Env, live: bool) -> "Job":
-        if live and dist.is_available() and dist.is_initialized():
+        if live and _has_group():
             return cls(env, live, dist.get_rank(), dist.get_world_size())
         if env.get("RANK", "").isdecimal() and env.get("WORLD_SIZE", "").isdecimal():
             return cls(env, live, int(env["RANK"]), int(env["WORLD_SIZE"]))
@@ -55,7 +55,7 @@ class Job:
         """Whether torch.multiprocessing.spawn started it, and nothing says yet which of its children it is."""
         if not self.is_child() or "RANK" in self.env or self.size > 1:
             return False
-        if dist.is_available() and dist.is_initialized():
+        if _has_group():
             return False
         # That module calls the child's function, so it is on the main thread's stack.
         innermost = sys._current_frames().get(threading.main_thread().ident or 0)
@@ -110,9 +110,13 @@ class Job:
         return self.is_child() and self.rank < count
 
 
+def _has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def _bound_index() -> int | None:
     """The device that the default process group is bound to, as by `init_process_group(device_id=...)`."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not _has_group():
         return None
     device = getattr(dist.group.WORLD, "bound_device_id", None)
     if device is None:
@@ -126,7 +130,7 @@ def _is_this_machine(host: str) -> bool:
 
 def _group_meets_on_this_machine() -> bool:
     """Whether `init_process_group` was given this machine's address, or a file that only this machine has."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not _has_group():
         return False
     store: Any = _torch_private.default_store()
     while isinstance(store, dist.PrefixStore):

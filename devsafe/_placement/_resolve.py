@@ -158,10 +158,13 @@ def _by_ray(visible: _Visible, ids: list[str]) -> DeviceChoice:
     return visible.choose(index, f"{assigned}, and {visible.entries[index]} is at index {index} of {visible}")
 
 
+def rank_variable(env: Env) -> str | None:
+    """The variable that gives a process its local rank."""
+    return next((name for name in RANK_VARIABLES if env.get(name, "").strip() not in ("", "-1")), None)
+
+
 def _by_rank(visible: _Visible, job: Job) -> DeviceChoice:
-    variable = next(
-        (name for name in RANK_VARIABLES if job.env.get(name, "").strip() not in ("", "-1")), None
-    )
+    variable = rank_variable(job.env)
     # A child may have set LOCAL_RANK itself. The other variables come only from launchers.
     if variable is None or (variable != "LOCAL_RANK" and job.was_spawned_by_a_task()):
         return _without_launcher(visible, job)
@@ -231,9 +234,3 @@ def _require_device(visible: _Visible, who: str, index: int) -> None:
             f"{who} is beyond {visible}, and wrapping round would put two ranks on one device. Start at most "
             f"{count} processes on this node, make more devices visible, or set LOCAL_RANK for each process."
         )
-
-
-def _slurm_binding(env: Env) -> bool:
-    """Whether each Slurm task sees only GPUs of its own. The sanitizer asks."""
-    binding = _slurm.binding(env, 0, live=False)
-    return binding is not None and binding.is_exact

@@ -71,7 +71,7 @@ class Source:
         wait_for_cards()
         if not (self._planned and self._planned[0].matches(contents)):
             self._planned = self._copier = None
-            routes = self._routes(contents, set(), unheld=self.manifest.unheld(_names(contents)))
+            routes = self._routes(contents, set(), unheld=self.manifest.unheld(contents.all_names))
             self._planned = Fingerprint(contents), routes
         return partial(self._write_all, contents, _extra_state.dump(contents.extra_values()))
 
@@ -125,10 +125,6 @@ class Source:
             problems,
             "Make a new WeightPublisher for the new layout.",
         )
-
-
-def _names(contents: Contents) -> list[str]:
-    return [*contents.names, *contents.extras]
 
 
 def _reader_of(root: Weights | Producer) -> Callable[[], Contents | Iterator[Contents]]:

@@ -51,6 +51,11 @@ class Contents(NamedTuple):
         _walk(mapping, "", tensors, extras)
         return cls.of(list(tensors), list(tensors.values()), extras)
 
+    @property
+    def all_names(self) -> list[str]:
+        """Those of the tensors and of the extra state."""
+        return [*self.names, *self.extras]
+
     def shape(self, position: int) -> torch.Size:
         """That of the whole tensor."""
         return self.sharded.get(position, self.tensors[position]).shape

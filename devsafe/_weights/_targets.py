@@ -98,7 +98,7 @@ class TensorTarget:
         manifest = self._manifest
         pairs = manifest.pair(contents)
         only_here = manifest.unpublished(contents, pairs)
-        only_there = manifest.unheld([*contents.names, *contents.extras])
+        only_there = manifest.unheld(contents.all_names)
         problems = misfits(contents, pairs, dtype=None, cast=self._cast)
         matched = [pair for pair in pairs if pair.extents]
         if self._strict or not (matched or contents.extras.keys() & manifest.extras):

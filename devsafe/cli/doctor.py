@@ -3,7 +3,6 @@
 import argparse
 import json
 import platform
-import shutil
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -106,9 +105,9 @@ def _ipc() -> Section:
 
 
 def _shared_memory() -> Section:
-    from devsafe._ipc._regions import folder
+    from devsafe._ipc._regions import folder, free_bytes
 
-    free = shutil.disk_usage(folder()).free
+    free = free_bytes()
     remedy = "That is little. Enlarge it (docker run --shm-size), or set DEVSAFE_SHM_DIR to a larger folder."
     return {
         "folder": folder(),

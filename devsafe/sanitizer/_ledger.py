@@ -60,7 +60,7 @@ class Ledger:
         self._write(json.dumps([self.count, asdict(call)]).encode())
         for rank in self._neighbours:
             theirs = self._read(rank, self.count)
-            if theirs and not (call.fits(theirs) if rank > self.rank else theirs.fits(call)):
+            if theirs and not self._agree(call, rank, theirs):
                 self.is_spoiled = True
                 return rank, theirs
         return None
@@ -76,13 +76,18 @@ class Ledger:
         for rank in self._neighbours if self.latest and self.count else ():
             for number in range(max(1, self.count - _ROWS + 1), self.count + 1):
                 mine, theirs = self._read(self.rank, number), self._read(rank, number)
-                if mine and theirs and not (mine.fits(theirs) if rank > self.rank else theirs.fits(mine)):
+                if mine and theirs and not self._agree(mine, rank, theirs):
                     self.latest = mine
                     return rank, theirs
                 if mine and not theirs and self._has_come(rank):
                     self.latest = mine
                     return rank, None
         return None
+
+    def _agree(self, mine: Call, rank: int, theirs: Call) -> bool:
+        if rank > self.rank:
+            return mine.fits(theirs)
+        return theirs.fits(mine)
 
     def _has_come(self, rank: int) -> bool:
         """A rank on another machine, or outside the check, never writes here."""

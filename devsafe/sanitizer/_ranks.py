@@ -110,12 +110,12 @@ class Ranks:
 
     def _own_cards(self) -> tuple[list[torch.device], str]:
         # Imported late: these import torch, and so may be half-way through when a child joins the check.
-        from devsafe._placement._resolve import _slurm_binding, explain_device
+        from devsafe._placement._resolve import explain_device
 
         if (ids := _ray_ids()) is not None:
             return [explain_device(ray_ids=[entry]).device for entry in ids], explain_device().reason
         launcher = _launcher()
-        if launcher == "SLURM_LOCALID" and (_slurm_binding(os.environ) or not _in_slurm_step()):
+        if launcher == "SLURM_LOCALID" and (_is_bound_by_slurm() or not _in_slurm_step()):
             return [], ""  # All the cards that it sees are its own.
         if launcher:
             choice = explain_device()
@@ -134,10 +134,9 @@ def _ray_ids() -> list[str] | None:
 
 
 def _launcher() -> str | None:
-    """The variable that gives this process its local rank."""
-    from devsafe._placement._resolve import RANK_VARIABLES
+    from devsafe._placement._resolve import rank_variable
 
-    return next((name for name in RANK_VARIABLES if os.environ.get(name, "") not in ("", "-1")), None)
+    return rank_variable(os.environ)
 
 
 def _name(index: int) -> str:
@@ -165,6 +164,14 @@ def _is_alone() -> bool:
         "SLURM_NTASKS",
     )
     return next((os.environ[name] for name in sizes if name in os.environ), None) == "1"
+
+
+def _is_bound_by_slurm() -> bool:
+    """Whether each Slurm task sees only GPUs of its own."""
+    from devsafe._placement import _slurm
+
+    binding = _slurm.binding(os.environ, 0, live=False)
+    return binding is not None and binding.is_exact
 
 
 def _in_slurm_step() -> bool:

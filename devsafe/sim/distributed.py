@@ -179,7 +179,6 @@ def _install_nccl(backends: Backends) -> None:
     for module in (native_c10d, distributed_c10d, dist):
         vars(module)["ProcessGroupNCCL"] = kind
     vars(distributed_c10d).update(ProcessGroupNCCL2=kind, ProcessGroupNCCLLazy=kind)
-    vars(torch._C).update(_nccl_version=lambda: 2 << 32 | 28 << 16 | 9, _nccl_version_suffix=lambda: b"")
     vars(distributed_c10d)["default_pg_nccl_timeout"] = _TIMEOUT
     vars(native_c10d)["_hash_tensors"] = _digest
     vars(constants)["default_pg_nccl_timeout"] = vars(native_c10d)["_DEFAULT_PG_NCCL_TIMEOUT"] = _TIMEOUT
