@@ -13,9 +13,8 @@ from devsafe.sanitizer._order import Stream
 class Backward:
     def __init__(self) -> None:
         self._latest: dict[str, Stream] = {}  # for each card, where autograd last ran a node
-        self._chosen: dict[
-            tuple[int, str], Stream
-        ] = {}  # by thread and card: selected by the program's own code
+        # By thread and card: selected by the program's own code.
+        self._chosen: dict[tuple[int, str], Stream] = {}
 
     def join(self, callers: Iterable[Stream]) -> None:
         """A pass starts after the caller's current streams, and they go on after it."""

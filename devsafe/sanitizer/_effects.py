@@ -130,9 +130,8 @@ def _copy(
     else:
         stream = tracker.stream(origin.card)
         far = None if destination.card is HOST else tracker.stream(destination.card)
-    if (
-        far
-    ):  # torch runs a copy between cards on the source's current stream, and orders the target's around it.
+    # torch runs a copy between cards on the source's current stream, and orders the target's around it.
+    if far:
         stream.wait(far.clock())
     stream.tick += 1
     if origin.card is HOST:

@@ -24,9 +24,8 @@ class Group:
     def __init__(self, rank: int, size: int, folder: Path | None) -> None:
         self.rank, self.size = rank, size
         self.folder = folder  # None if the ranks cannot meet
-        self.streams: dict[
-            tuple[str, int | None], Stream
-        ] = {}  # by device, and by peer for a send or a receive
+        # By device, and by peer for a send or a receive.
+        self.streams: dict[tuple[str, int | None], Stream] = {}
         self.ledgers: dict[tuple[int, ...] | str, Ledger] = {}  # by (sender, receiver), or by backend
 
 

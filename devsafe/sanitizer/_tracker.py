@@ -34,9 +34,8 @@ JOTTINGS = "_devsafe_jottings"
 class Card:
     name: str
     number: int
-    streams: dict[
-        int, Stream
-    ]  # by torch's id: those that have been current since the journal was last changed
+    # By torch's id: those that have been current since the journal was last changed.
+    streams: dict[int, Stream]
 
 
 HOST = Card("cpu", -1, {})
@@ -76,9 +75,8 @@ class Tracker:
         self.pickled: Site | None = None  # where a tensor on a card last was
         self.unshown: tuple[int, str, Finding] | None = None  # the latest error that counts only once shown
         self.forked: Place | None = None  # the parent's line, in a forked child
-        self.asserted: list[
-            list[Finding]
-        ] = []  # for each open block that asserts an error, what it has held back
+        # For each open block that asserts an error, what it has held back.
+        self.asserted: list[list[Finding]] = []
         # The card's index and torch's id, for the streams in `Card.streams`.
         self.numbers: dict[Stream, tuple[int, int]] = {}
         self._streams_used: set[Stream] = set()

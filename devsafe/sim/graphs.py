@@ -43,9 +43,8 @@ class _Node:
     operator: Any
     args: Any
     kwargs: Any
-    results: list[
-        Tensor | None
-    ]  # by position among the tensors that it returns; None where that is an argument's
+    # By position among the tensors that it returns; None where that is an argument's.
+    results: list[Tensor | None]
 
     def run(self) -> None:
         returned = tree_leaves(self.operator(*self.args, **self.kwargs))

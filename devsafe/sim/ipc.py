@@ -163,9 +163,8 @@ class Ipc:
 
     def release(self, arena: bytes, counter: int) -> None:
         path, _, token = os.fsdecode(arena).partition(" ")
-        if (
-            token and (fd := open_anonymous(path, token)) is not None
-        ):  # torch too ignores a counter that is gone
+        # torch too ignores a counter that is gone.
+        if token and (fd := open_anonymous(path, token)) is not None:
             os.pwrite(fd, b"\0", counter)
             os.close(fd)
 

@@ -65,9 +65,8 @@ def test_the_trigger_is_named_and_the_near_miss_is_not(findings_of, program, nam
         if not site["code"].endswith("# forked")
     }
     assert expected
-    if (
-        name == "ranks_share_a_card" and torch.__version__ >= "2.16"
-    ):  # It binds each rank to a card of its own.
+    # It binds each rank to a card of its own.
+    if name == "ranks_share_a_card" and torch.__version__ >= "2.16":
         expected = {("device-error", line) for _, line in expected}
     is_hidden = (
         name == "different_reductions_on_gloo" and torch.__version__ < "2.13" and not tells_reductions()
