@@ -54,7 +54,25 @@ def compiled():
     return torch.compile(lambda x: x.sin() + 1, backend="eager", fullgraph=True)(torch.ones(2)).tolist()
 
 
-@pytest.mark.parametrize("program", [train, unusual_tensors, unusual_tensors_in_inference_mode, compiled])
+class Plain(torch.Tensor):
+    pass
+
+
+class Tagged(torch.Tensor):
+    def __new__(cls, data, *, tag):
+        tensor = super().__new__(cls, data)
+        tensor.tag = tag
+        return tensor
+
+
+def subclasses():
+    made = [Plain(torch.ones(2)), Plain([1.0, 2.0]), Tagged(torch.ones(2), tag="a")]
+    return [(type(tensor), type(tensor * 2), tensor.tolist(), vars(tensor)) for tensor in made]
+
+
+@pytest.mark.parametrize(
+    "program", [train, unusual_tensors, unusual_tensors_in_inference_mode, compiled, subclasses]
+)
 def test_results_are_the_same(program):
     with warnings.catch_warnings(action="ignore"):
         with sanitize():
