@@ -14,7 +14,7 @@ import torch
 
 import devsafe
 from benchmarks.record import DATA, save
-from devsafe._verify.record import commit
+from devsafe._tools.verify.record import commit
 
 COMMAND = "make gpu-check"
 # Each benchmark's options, and the package that it compares with or takes its model from.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from devsafe._verify import record
+from devsafe._tools.verify import record
 
 DATA = Path(__file__).parent.parent / "data"
 PACKAGES = ("torch", "safetensors", "tensordict", "torchrl", "accelerate", "transformers", "ray")

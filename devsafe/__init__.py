@@ -1,9 +1,11 @@
 """Move tensors safely between processes, cards and the host."""
 
+import os
+import threading
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from devsafe._errors import (
+from devsafe._core._errors import (
     CheckpointError,
     DeviceMismatchError,
     DeviceResolutionError,
@@ -15,12 +17,12 @@ from devsafe._errors import (
 )
 
 if TYPE_CHECKING:
-    from devsafe._backend import device_id
-    from devsafe._batches._check import check_device
-    from devsafe._batches._move import Transfer, move, move_async
-    from devsafe._batches._synchronize import synchronize
-    from devsafe._checkpoints._load import load
-    from devsafe._placement._resolve import DeviceChoice, explain_device, resolve_device
+    from devsafe._core._backend import device_id
+    from devsafe._core.batches._check import check_device
+    from devsafe._core.batches._move import Transfer, move, move_async
+    from devsafe._core.batches._synchronize import synchronize
+    from devsafe._core.checkpoints._load import load
+    from devsafe._core.placement._resolve import DeviceChoice, explain_device, resolve_device
     from devsafe._sharing._share import Parcel, share
     from devsafe._weights._publisher import WeightPublisher
     from devsafe._weights._subscriber import WeightSubscriber
@@ -54,31 +56,42 @@ __all__ = [
 
 # Loaded on first use: the command line and the pytest plugin must start without importing torch.
 _HOMES = {
-    "DeviceChoice": "_placement._resolve",
+    "DeviceChoice": "_core.placement._resolve",
     "Parcel": "_sharing._share",
-    "Transfer": "_batches._move",
+    "Transfer": "_core.batches._move",
     "WeightPublisher": "_weights._publisher",
     "WeightSubscriber": "_weights._subscriber",
-    "check_device": "_batches._check",
-    "device_id": "_backend",
-    "explain_device": "_placement._resolve",
-    "load": "_checkpoints._load",
-    "move": "_batches._move",
-    "move_async": "_batches._move",
-    "resolve_device": "_placement._resolve",
+    "check_device": "_core.batches._check",
+    "device_id": "_core._backend",
+    "explain_device": "_core.placement._resolve",
+    "load": "_core.checkpoints._load",
+    "move": "_core.batches._move",
+    "move_async": "_core.batches._move",
+    "resolve_device": "_core.placement._resolve",
     "share": "_sharing._share",
-    "synchronize": "_batches._synchronize",
+    "synchronize": "_core.batches._synchronize",
 }
+_PACKAGES = {"lab": "_tools.lab", "sanitizer": "sanitizer", "sim": "sim"}
+
+# A fork waits for a first use in another thread. The child would inherit import locks that nobody releases.
+_importing = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_importing.acquire,
+        after_in_parent=_importing.release,
+        after_in_child=_importing.release,
+    )
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("sim", "sanitizer"):
-            return import_module(f"devsafe.{name}")
-        if name not in _HOMES:
-            raise AttributeError(f"module 'devsafe' has no attribute {name!r}")
-        globals()[name] = getattr(import_module(f"devsafe.{_HOMES[name]}"), name)
-        return globals()[name]
+        with _importing:
+            if name in _PACKAGES:
+                return import_module(f"devsafe.{_PACKAGES[name]}")
+            if name in _HOMES:
+                globals()[name] = getattr(import_module(f"devsafe.{_HOMES[name]}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'devsafe' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
@@ -87,4 +100,4 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext devsafe` calls this, and gets the `%%devsafe` cell magic."""
-    shell.register_magics(import_module("devsafe.lab._magic").DevsafeMagics)
+    shell.register_magics(import_module("devsafe._tools.lab._magic").DevsafeMagics)

@@ -1,5 +1,5 @@
 import sys
 
-from devsafe.cli import main
+from devsafe._tools.cli import main
 
 sys.exit(main())

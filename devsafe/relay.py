@@ -16,9 +16,9 @@ from typing import Any, Self
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from devsafe._errors import DevsafeError, PeerGoneError, SharedMemoryError
+from devsafe._core._errors import DevsafeError, PeerGoneError, SharedMemoryError
+from devsafe._core.tensors._bytes import memory_of
 from devsafe._ipc import _regions
-from devsafe._tensors._bytes import memory_of
 from devsafe._weights._channel import Slot
 from devsafe._weights._manifest import Manifest
 from devsafe._weights._reader import Reader

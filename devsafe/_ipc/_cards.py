@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from devsafe import _backend
+from devsafe._core import _backend
 
 
 class SendersCard(NamedTuple):

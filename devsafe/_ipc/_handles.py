@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devsafe import _backend, _torch_private
-from devsafe._errors import DeviceResolutionError, DevsafeError
+from devsafe._core import _backend, _torch_private
+from devsafe._core._errors import DeviceResolutionError, DevsafeError
 from devsafe._ipc import _system
 from devsafe._ipc._cards import SendersCard
 from devsafe._ipc._probe import allocator_settings

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from devsafe import _torch_private
-from devsafe._backend import DeviceLike, existing
+from devsafe._core import _torch_private
+from devsafe._core._backend import DeviceLike, existing
 from devsafe._ipc import TRIAL_VARIABLE, _system
 from devsafe._ipc._cards import SendersCard
 

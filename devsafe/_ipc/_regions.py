@@ -18,7 +18,7 @@ from collections.abc import Iterator
 
 import torch
 
-from devsafe._errors import DevsafeError, PeerGoneError, SharedMemoryError
+from devsafe._core._errors import DevsafeError, PeerGoneError, SharedMemoryError
 from devsafe._ipc import _system
 from devsafe._ipc._removal import remove, retry
 

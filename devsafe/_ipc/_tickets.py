@@ -26,7 +26,7 @@ from typing import Any
 
 import torch
 
-from devsafe._errors import SharedMemoryError
+from devsafe._core._errors import SharedMemoryError
 from devsafe._ipc import _keeper, _regions, _removal, _system
 from devsafe._ipc._regions import Region
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from devsafe._backend import is_card
+from devsafe._core._backend import is_card
 
 _on_save: ContextVar[Callable[[torch.device], object] | None] = ContextVar("on_save", default=None)
 _homes: ContextVar[dict[torch.device, torch.device] | None] = ContextVar("homes", default=None)

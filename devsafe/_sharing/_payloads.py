@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devsafe import _backend
-from devsafe._errors import DevsafeError, PeerGoneError
+from devsafe._core import _backend
+from devsafe._core._errors import DevsafeError, PeerGoneError
+from devsafe._core.tensors._pump import Pump
 from devsafe._ipc import _handles, _tickets
-from devsafe._tensors._pump import Pump
 
 # What a parcel says about its buffers: their "sizes", and the "cards" that their tensors were on.
 Label = dict[str, Any]

@@ -8,10 +8,10 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from devsafe._backend import HOST, DeviceLike, existing
-from devsafe._batches._move import move
-from devsafe._batches._walk import Walk
-from devsafe._errors import Caller, DevsafeError, SharedMemoryError, StagingWarning, warn
+from devsafe._core._backend import HOST, DeviceLike, existing
+from devsafe._core._errors import Caller, DevsafeError, SharedMemoryError, StagingWarning, warn
+from devsafe._core.batches._move import move
+from devsafe._core.batches._walk import Walk
 from devsafe._ipc._probe import probe_ipc
 from devsafe._ipc._tickets import prepare_for_exit
 from devsafe._sharing import _payloads

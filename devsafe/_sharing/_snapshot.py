@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from devsafe._backend import HOST, indexed, lacks, wait_for_cards
-from devsafe._batches import _tensordicts
-from devsafe._errors import DevsafeError
+from devsafe._core._backend import HOST, indexed, lacks, wait_for_cards
+from devsafe._core._errors import DevsafeError
+from devsafe._core.batches import _tensordicts
+from devsafe._core.tensors._bytes import memory_of
+from devsafe._core.tensors._copier import Copier, Route
+from devsafe._core.tensors._layout import Extent, Layout, aligned, dense_stride, identity, is_plain
 from devsafe._sharing import _hidden
-from devsafe._tensors._bytes import memory_of
-from devsafe._tensors._copier import Copier, Route
-from devsafe._tensors._layout import Extent, Layout, aligned, dense_stride, identity, is_plain
 
 
 class Snapshot(pickle.Pickler):

@@ -30,14 +30,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devsafe import _backend
-from devsafe._errors import DevsafeError, PeerGoneError, SharedMemoryError, warn
+from devsafe._core import _backend
+from devsafe._core._errors import DevsafeError, PeerGoneError, SharedMemoryError, warn
+from devsafe._core.tensors import _pump
+from devsafe._core.tensors._bytes import memory_of
+from devsafe._core.tensors._layout import aligned
 from devsafe._ipc import _handles, _regions
 from devsafe._ipc._cards import SendersCard
 from devsafe._ipc._regions import Region
-from devsafe._tensors import _pump
-from devsafe._tensors._bytes import memory_of
-from devsafe._tensors._layout import aligned
 from devsafe._weights._manifest import Manifest
 
 THIS_FORMAT = 2

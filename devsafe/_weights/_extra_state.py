@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devsafe._errors import DevsafeError
-from devsafe._tensors._bytes import same_bits
+from devsafe._core._errors import DevsafeError
+from devsafe._core.tensors._bytes import same_bits
 
 _REFUSED = (pickle.PickleError, AttributeError, TypeError)
 _REMEDY = (

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from devsafe._backend import wait_for_cards
-from devsafe._errors import DevsafeError, warn
+from devsafe._core._backend import wait_for_cards
+from devsafe._core._errors import DevsafeError, warn
 from devsafe._weights import _extra_state
 from devsafe._weights._channel import Slot
 from devsafe._weights._manifest import Manifest

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from devsafe._errors import WeightMismatchError
+from devsafe._core._errors import WeightMismatchError
+from devsafe._core.tensors._layout import Extent, Layout, row_major, tied_groups
 from devsafe._ipc._cards import SendersCard
-from devsafe._tensors._layout import Extent, Layout, row_major, tied_groups
 from devsafe._weights._state import Contents
 
 

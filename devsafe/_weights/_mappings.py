@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from devsafe._errors import warn
-from devsafe._tensors._shards import is_sharded
-from devsafe._torch_private import local_tensor, module_tables, storage_is_shared
+from devsafe._core._errors import warn
+from devsafe._core._torch_private import local_tensor, module_tables, storage_is_shared
+from devsafe._core.tensors._shards import is_sharded
 from devsafe._weights._state import Contents
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from devsafe import _torch_private
-from devsafe._errors import DevsafeError, warn
-from devsafe._tensors._bytes import same_bits
-from devsafe._tensors._shards import is_sharded
+from devsafe._core import _torch_private
+from devsafe._core._errors import DevsafeError, warn
+from devsafe._core.tensors._bytes import same_bits
+from devsafe._core.tensors._shards import is_sharded
 from devsafe._weights._state import EXTRA_KEY, GATHER, ORDINARY, WRAPPED, Contents, Extra, unwrapped
 
 

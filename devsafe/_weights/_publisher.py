@@ -8,7 +8,7 @@ from typing import NoReturn, Self
 
 import torch
 
-from devsafe._errors import DevsafeError, SharedMemoryError, StagingWarning, warn
+from devsafe._core._errors import DevsafeError, SharedMemoryError, StagingWarning, warn
 from devsafe._ipc._cards import SendersCard
 from devsafe._ipc._probe import probe_ipc
 from devsafe._weights._channel import whole_number

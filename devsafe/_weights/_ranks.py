@@ -16,11 +16,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from devsafe import _torch_private
-from devsafe._backend import HOST
-from devsafe._errors import DevsafeError, PeerGoneError
+from devsafe._core import _torch_private
+from devsafe._core._backend import HOST
+from devsafe._core._errors import DevsafeError, PeerGoneError
+from devsafe._core.tensors._bytes import memory_of
 from devsafe._ipc import _system
-from devsafe._tensors._bytes import memory_of
 
 # How long a rank waits for a living one to reach the same call: torch's default for a collective.
 _TIMEOUT = datetime.timedelta(minutes=30)

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 
-from devsafe._errors import DevsafeError, PeerGoneError, SharedMemoryError
+from devsafe._core._errors import DevsafeError, PeerGoneError, SharedMemoryError
 from devsafe._ipc import _handles, _regions
 from devsafe._ipc._regions import Region
 from devsafe._weights import _channel

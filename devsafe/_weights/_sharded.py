@@ -14,14 +14,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from devsafe._backend import HOST
-from devsafe._errors import DevsafeError, PeerGoneError
+from devsafe._core._backend import HOST
+from devsafe._core._errors import DevsafeError, PeerGoneError
+from devsafe._core.tensors import _pump
+from devsafe._core.tensors._bytes import copy_into
+from devsafe._core.tensors._crossing import runs
+from devsafe._core.tensors._layout import Box, Extent, Layout, aligned
 from devsafe._ipc import _regions, _system
 from devsafe._ipc._regions import Region
-from devsafe._tensors import _pump
-from devsafe._tensors._bytes import copy_into
-from devsafe._tensors._crossing import runs
-from devsafe._tensors._layout import Box, Extent, Layout, aligned
 from devsafe._weights._channel import RETIRED, Slot
 from devsafe._weights._manifest import Manifest, refuse
 from devsafe._weights._ranks import Ranks

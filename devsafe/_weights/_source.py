@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from devsafe._backend import is_card, wait_for_cards
-from devsafe._tensors._copier import Copier, Route
-from devsafe._tensors._layout import Box
-from devsafe._tensors._shards import Sharding
+from devsafe._core._backend import is_card, wait_for_cards
+from devsafe._core.tensors._copier import Copier, Route
+from devsafe._core.tensors._layout import Box
+from devsafe._core.tensors._shards import Sharding
 from devsafe._weights import _extra_state
 from devsafe._weights._channel import Slot
 from devsafe._weights._manifest import Manifest, misfits, missing, refuse, unexpected

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from devsafe._backend import is_tiled
-from devsafe._errors import DevsafeError
-from devsafe._tensors._layout import Box
-from devsafe._tensors._shards import Sharding, is_sharded
-from devsafe._torch_private import is_wrapper_tensor, layout_guard, local_tensor
+from devsafe._core._backend import is_tiled
+from devsafe._core._errors import DevsafeError
+from devsafe._core._torch_private import is_wrapper_tensor, layout_guard, local_tensor
+from devsafe._core.tensors._layout import Box
+from devsafe._core.tensors._shards import Sharding, is_sharded
 
 EXTRA_KEY = "_extra_state"
 # The children through which torch.compile and activation checkpointing hold a module.

@@ -8,9 +8,9 @@ from typing import NoReturn, Self
 
 from torch import nn
 
-from devsafe._errors import DevsafeError, PeerGoneError
+from devsafe._core._errors import DevsafeError, PeerGoneError
+from devsafe._core.tensors._layout import Extent
 from devsafe._ipc import _system
-from devsafe._tensors._layout import Extent
 from devsafe._weights._channel import STAMP, STAMP_BYTES, Slot, whole_number
 from devsafe._weights._loaders import FunctionTarget, Loader
 from devsafe._weights._manifest import refuse

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from devsafe._backend import cards_in_use, wait_for_cards
-from devsafe._errors import DevsafeError, warn
-from devsafe._tensors._bytes import is_raw, same_bits, unexpanded
-from devsafe._tensors._copier import Copier, Route
-from devsafe._tensors._layout import Extent, identity
-from devsafe._torch_private import storage_is_shared
+from devsafe._core._backend import cards_in_use, wait_for_cards
+from devsafe._core._errors import DevsafeError, warn
+from devsafe._core._torch_private import storage_is_shared
+from devsafe._core.tensors._bytes import is_raw, same_bits, unexpanded
+from devsafe._core.tensors._copier import Copier, Route
+from devsafe._core.tensors._layout import Extent, identity
 from devsafe._weights import _extra_state
 from devsafe._weights._channel import Slot
 from devsafe._weights._manifest import Manifest, misfits, missing, refuse, unexpected

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from devsafe._errors import DevsafeError
+from devsafe._core._errors import DevsafeError
 from devsafe._ipc import _system
 
 End = TypeVar("End")

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import torch
 
-from devsafe import _backend
-from devsafe._errors import DevsafeError, PeerGoneError, SharedMemoryError
+from devsafe._core import _backend
+from devsafe._core._errors import DevsafeError, PeerGoneError, SharedMemoryError
 from devsafe._ipc import _handles, _regions, _removal, _system
 from devsafe._ipc._regions import Region
 from devsafe._weights import _channel

@@ -45,7 +45,7 @@ def _why_unsafe(device: torch.device) -> str | None:
 
 
 def _card(index: int) -> str | None:
-    from devsafe._backend import device_id
+    from devsafe._core._backend import device_id
 
     return device_id(torch.device("cuda", index)) if index < torch.cuda.device_count() else None
 

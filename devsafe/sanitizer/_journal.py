@@ -15,7 +15,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from devsafe import _inherit
+from devsafe._tools import inherit
 from devsafe.sanitizer._findings import FORMAT, Finding, Report, Site, identity, merge
 from devsafe.sanitizer._silence import is_silenced
 
@@ -125,9 +125,9 @@ def new_journal(
 
 def pass_on(env: MutableMapping[str, str], folder: str, undo: contextlib.ExitStack) -> None:
     """Make processes started with `env` report to `folder`, until `undo` is closed."""
-    undo.callback(_inherit.assign, env, VARIABLE, env.get(VARIABLE))
+    undo.callback(inherit.assign, env, VARIABLE, env.get(VARIABLE))
     env[VARIABLE] = folder
-    undo.enter_context(_inherit.registered(env, ENTRY))
+    undo.enter_context(inherit.registered(env, ENTRY))
 
 
 def is_open(folder: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from devsafe._errors import DeviceResolutionError
+from devsafe._core._errors import DeviceResolutionError
 from devsafe.sanitizer import _journal, _wording
 from devsafe.sanitizer._findings import Finding, Site
 from devsafe.sanitizer._groups import Group
@@ -110,7 +110,7 @@ class Ranks:
 
     def _own_cards(self) -> tuple[list[torch.device], str]:
         # Imported late: these import torch, and so may be half-way through when a child joins the check.
-        from devsafe._placement._resolve import explain_device
+        from devsafe._core.placement._resolve import explain_device
 
         if (ids := _ray_ids()) is not None:
             return [explain_device(ray_ids=[entry]).device for entry in ids], explain_device().reason
@@ -128,13 +128,13 @@ class Ranks:
 
 
 def _ray_ids() -> list[str] | None:
-    from devsafe._placement import _hardware
+    from devsafe._core.placement import _hardware
 
     return _hardware.ray_ids(_hardware.backend())
 
 
 def _launcher() -> str | None:
-    from devsafe._placement._resolve import rank_variable
+    from devsafe._core.placement._resolve import rank_variable
 
     return rank_variable(os.environ)
 
@@ -145,7 +145,7 @@ def _name(index: int) -> str:
 
 def _identity(index: int) -> str:
     """The physical card. One without a UUID is given a name that no other process has."""
-    from devsafe._backend import device_id
+    from devsafe._core._backend import device_id
 
     return device_id(_name(index)) or f"{os.getpid()}:{index}"
 
@@ -168,7 +168,7 @@ def _is_alone() -> bool:
 
 def _is_bound_by_slurm() -> bool:
     """Whether each Slurm task sees only GPUs of its own."""
-    from devsafe._placement import _slurm
+    from devsafe._core.placement import _slurm
 
     binding = _slurm.binding(os.environ, 0, live=False)
     return binding is not None and binding.is_exact

@@ -23,7 +23,7 @@ NOWHERE: Place = (None, None, None)
 
 _USER, _PACKAGE, _TORCH, _PLUMBING = range(1, 5)
 _DEVSAFE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_TOOLS = ("sanitizer", "sim", "cli", "_inherit")  # the rest of devsafe is the library
+_TOOLS = ("sanitizer/", "sim/", "_tools/cli/", "_tools/inherit/")  # the rest of devsafe is the library
 _GENERATED = ("<string>", "<frozen", "<eval_with_key", "<attrs", "<@beartype", "<decorator-gen")
 # These parts of torch only pass a call on.
 _THIN_LAYERS = (
@@ -167,7 +167,7 @@ def _classify(file: str) -> int:
     if part := _below(file, _DEVSAFE):
         if part.startswith("_notebooks/"):
             return _USER  # an installed package carries the notebooks' own code
-        return _PLUMBING if part.partition("/")[0] in _TOOLS else _PACKAGE
+        return _PLUMBING if part.startswith(_TOOLS) else _PACKAGE
     if part := _below(file, os.path.dirname(sys.modules["torch"].__file__ or "")):
         return _PLUMBING if part.startswith(_THIN_LAYERS) else _TORCH
     if _within_packages(file) != file:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from functools import cache
 
-from devsafe._inherit import when_imported
+from devsafe._tools.inherit import when_imported
 from devsafe.sanitizer import _hooks, _ipc, _outcomes, _processes, _reads, _storages, _threads, _waits, _works
 from devsafe.sanitizer._journal import Journal
 from devsafe.sanitizer._tracker import Tracker

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from devsafe._inherit import when_imported
+from devsafe._tools.inherit import when_imported
 from devsafe.sim.patching import notice, refusal, replace_everywhere
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native_c10d
 from torch.distributed import constants, distributed_c10d
 
-from devsafe._inherit import when_imported
+from devsafe._tools.inherit import when_imported
 from devsafe.sim.driver import Driver, unobserved
 from devsafe.sim.nccl.calls import Calls
 from devsafe.sim.nccl.group import Group

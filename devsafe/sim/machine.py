@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 
-from devsafe import _inherit
+from devsafe._tools import inherit
 
 VARIABLE = "DEVSAFE_SIM"
 BACKENDS = ("cuda", "npu", "mps")
@@ -158,7 +158,7 @@ class Machine:
         holders = [*self.holders, f"/proc/{os.getpid()}/fd/{self.fd}"]
         notice = {"format": 1, "spec": dataclasses.asdict(self.spec), "token": self.token, "holders": holders}
         env[VARIABLE] = json.dumps(notice)
-        _inherit.register(env, "devsafe.sim:_join", first=True)
+        inherit.register(env, "devsafe.sim:_join", first=True)
 
     def claim_slot(self) -> int:
         for slot in range(SLOTS):

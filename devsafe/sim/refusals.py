@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from devsafe._inherit import when_imported
+from devsafe._tools.inherit import when_imported
 from devsafe.sim.patching import assign, refusal
 
 _kernels = refusal("Custom device kernels", "Use a plain PyTorch path")

@@ -13,10 +13,10 @@ from typing import Any
 import fork_server
 from casebook import pickling, printing
 from casebook.folders import NOTEBOOKS
-from devsafe.lab import Program, ProgramError
+from devsafe import lab
 
 _MASKS = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
-_running: set[Program] = set()
+_running: set[lab.Program] = set()
 
 
 class Experiment:
@@ -50,7 +50,7 @@ class Experiment:
         name = getattr(function, "__name__", "the experiment")
         variables = _environment(simulated=machine is not None) | (env or {})
         with self._errors.open("ab") as errors, fork_server.serving():
-            self._program = Program(command, name=name, env=variables, releases=releases, stderr=errors)
+            self._program = lab.Program(command, name=name, env=variables, releases=releases, stderr=errors)
         _running.add(self._program)
 
     def result(self) -> Any:
@@ -61,7 +61,7 @@ class Experiment:
             _running.discard(self._program)
         if status:
             errors = printing.without_paths(self._errors.read_text(errors="replace"))
-            raise ProgramError(f"{self._program.name} ended with status {status}:\n{errors[-6000:]}")
+            raise lab.ProgramError(f"{self._program.name} ended with status {status}:\n{errors[-6000:]}")
         return pickle.loads(self._message.read_bytes())
 
 

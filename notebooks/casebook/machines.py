@@ -6,7 +6,7 @@ import shlex
 from typing import NamedTuple
 
 from casebook.experiments import run
-from devsafe.lab import ProgramError
+from devsafe import lab
 
 
 class Machine(NamedTuple):
@@ -52,7 +52,7 @@ def use_here(device: str, *, hardware: bool = False) -> tuple[Machine, str]:
 def _readers() -> Machine:
     machine = run(_describe_this_machine)
     if machine is None:
-        raise ProgramError(
+        raise lab.ProgramError(
             "hardware is True, but torch finds no GPU here. Set it to False for a simulated one."
         )
     return machine

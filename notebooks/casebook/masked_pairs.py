@@ -15,7 +15,7 @@ from torch import Tensor
 
 import devsafe
 from casebook.experiments import progress
-from devsafe.lab import release_folder
+from devsafe import lab
 from devsafe.sim import card_of, stats
 
 Send = Callable[[Connection, Tensor], None]
@@ -143,7 +143,7 @@ def apply_sglangs_patch() -> None:
     """Load that one file of the release. Importing its package would need all of SGLang's dependencies."""
     if "patch_torch" in sys.modules:
         return
-    path = release_folder(SGLANG) / "sglang/srt/patch_torch.py"
+    path = lab.release_folder(SGLANG) / "sglang/srt/patch_torch.py"
     spec = importlib.util.spec_from_file_location("patch_torch", path)
     module = sys.modules["patch_torch"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

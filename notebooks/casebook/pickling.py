@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from devsafe.lab import cell_file
+from devsafe import lab
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -44,7 +44,7 @@ def _file_of_cell(name: str) -> str | None:
     if shell is None or not (label := shell.compile.format_code_name(name)):
         return None
     number = int(label[1].removeprefix("In[").removesuffix("]"))
-    return str(cell_file(number, "".join(linecache.getlines(name))))
+    return str(lab.cell_file(number, "".join(linecache.getlines(name))))
 
 
 def dumps(obj: Any) -> bytes:

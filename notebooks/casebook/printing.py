@@ -6,7 +6,7 @@ import textwrap
 from typing import Any
 
 from casebook.folders import NOTEBOOKS
-from devsafe.lab import shorten_paths
+from devsafe import lab
 
 _WIDTH = 110
 
@@ -16,7 +16,7 @@ def source(*definitions: Any) -> None:
 
 
 def without_paths(text: object) -> str:
-    return shorten_paths(str(text)).replace(f"{NOTEBOOKS}{os.sep}", "")
+    return lab.shorten_paths(str(text)).replace(f"{NOTEBOOKS}{os.sep}", "")
 
 
 def report(text: object) -> None:

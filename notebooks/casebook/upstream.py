@@ -18,7 +18,7 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from devsafe.lab import release_folder
+from devsafe import lab
 
 _BACKGROUNDS = {" ": "#f8f8f8", ">": "#ffe2c8", "-": "#ffe2c8", "+": "#cdeee2"}
 
@@ -69,7 +69,7 @@ def _label(release: str) -> str:
 def _definition(release: str, file: str, name: str) -> list[_Line]:
     """The lines of `name`, without its indentation. The package is read, and not imported."""
     if "==" in release:
-        path = release_folder(release) / file
+        path = lab.release_folder(release) / file
     else:
         path = Path(str(importlib.metadata.distribution(release).locate_file(file)))
     text = path.read_text(encoding="utf-8")

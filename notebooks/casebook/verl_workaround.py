@@ -3,7 +3,7 @@
 import ast
 import functools
 
-from devsafe.lab import release_folder
+from devsafe import lab
 
 LOCATION = RELEASE, FILE, NAME = "verl==0.6.0", "verl/__init__.py", "_sync_all_patch"
 
@@ -14,7 +14,7 @@ def apply() -> None:
     import tensordict
     from packaging.version import parse
 
-    path = release_folder(RELEASE) / FILE
+    path = lab.release_folder(RELEASE) / FILE
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.If) and NAME in [getattr(child, "name", None) for child in node.body]:
             code = compile(ast.Module([node], type_ignores=[]), path, "exec")

@@ -1,9 +1,9 @@
-"""Each behaviour that the simulator models, stated in devsafe/_verify/topics so that a card can contradict it."""
+"""Each behaviour that the simulator models, stated in devsafe/_tools/verify/topics so that a card can contradict it."""
 
 import pytest
 
-from devsafe._verify.checks import all_checks
-from devsafe._verify.rig import Rig
+from devsafe._tools.verify.checks import all_checks
+from devsafe._tools.verify.rig import Rig
 from fork_server import serving
 
 # The checks of other backends and platforms run on those, in tests/sim/test_verify.py.

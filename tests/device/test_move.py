@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from devsafe import DeviceMismatchError, DeviceResolutionError, check_device, move, move_async, synchronize
-from devsafe._backend import side_stream
+from devsafe._core._backend import side_stream
 
 LARGE = 2**18  # elements; too many to be packed
 both_sizes = pytest.mark.parametrize("size", [100, LARGE], ids=["packed", "alone"])
@@ -219,7 +219,7 @@ def test_an_async_upload_of_pinned_memory_does_not_wait_for_later_compute(size, 
 @pytest.mark.parametrize(("source", "target"), [("cpu", "cuda"), ("cuda", "cpu")])
 @both_movers
 def test_a_large_tensor_crosses_in_chunks(mover, source, target, monkeypatch):
-    monkeypatch.setattr("devsafe._tensors._pump.CHUNK_BYTES", 2**18)
+    monkeypatch.setattr("devsafe._core.tensors._pump.CHUNK_BYTES", 2**18)
     batch = [torch.arange(3.0 * LARGE, device=source).view(shape) for shape in [(-1,), (2, -1), (-1, 3)]]
     batch.append(batch[1].t())
     with Crossings() as crossings:

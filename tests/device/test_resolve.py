@@ -187,7 +187,7 @@ def test_separate_programs_that_meet_on_this_machine_get_a_card_each(two_cards, 
     source = """
         import os, warnings, devsafe
         import torch.distributed as dist
-        from devsafe._placement import _job
+        from devsafe._core.placement import _job
 
         server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         rank = int(os.fork() == 0)

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from devsafe import PeerGoneError, device_id, share
+from devsafe._core._torch_private import open_handle
 from devsafe._ipc._probe import probe_ipc
-from devsafe._torch_private import open_handle
 from tests import receivers
 from tests.receivers import eventually, read, running
 
@@ -122,7 +122,7 @@ def test_no_handle_is_opened_after_its_sender_has_died(monkeypatch):
         parcel = pipe.recv()
         assert (parcel.transport, read(parcel)) == ("ipc", EXPECTED)
     monkeypatch.setattr(
-        "devsafe._torch_private.open_handle", lambda *_: pytest.fail("A dead handle was opened.")
+        "devsafe._core._torch_private.open_handle", lambda *_: pytest.fail("A dead handle was opened.")
     )
     with pytest.raises(PeerGoneError, match="sender has exited"):
         parcel.open()
@@ -136,7 +136,7 @@ def test_what_was_read_while_the_sender_died_is_discarded(monkeypatch):
         sender.join()
         return buffer
 
-    monkeypatch.setattr("devsafe._torch_private.open_handle", open_then_kill)
+    monkeypatch.setattr("devsafe._core._torch_private.open_handle", open_then_kill)
     with running(receivers.send_and_wait, 100, "cuda", pipe_first=True) as (sender, pipe):
         assert isinstance(read(pipe.recv()), PeerGoneError)
 

@@ -69,7 +69,7 @@ def test_pull_waits_for_readers_of_the_old_weights_and_for_its_own_upload(stall)
 
 
 def test_a_model_of_many_chunks_with_host_tensors_between(monkeypatch, stall):
-    monkeypatch.setattr("devsafe._tensors._pump.CHUNK_BYTES", 4096)
+    monkeypatch.setattr("devsafe._core.tensors._pump.CHUNK_BYTES", 4096)
     generator = torch.Generator().manual_seed(0)
     dtypes = [torch.uint8, torch.float16, torch.int64, torch.complex128, torch.float32]
     values = {

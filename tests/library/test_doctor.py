@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 
-from devsafe.cli import main
+from devsafe._tools.cli import main
 from tests.processes import run
 
 

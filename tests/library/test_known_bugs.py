@@ -7,7 +7,7 @@ import pytest
 from torch.torch_version import TorchVersion
 
 import devsafe
-from devsafe.cli import main
+from devsafe._tools.cli import main
 from tests.processes import ROOT
 
 CATALOGUE = json.loads((ROOT / "data" / "cases.json").read_text())

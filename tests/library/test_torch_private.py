@@ -5,7 +5,7 @@ import inspect
 import torch
 from torch.multiprocessing import reductions
 
-from devsafe import _torch_private
+from devsafe._core import _torch_private
 
 
 def test_storages_offer_device_handles():

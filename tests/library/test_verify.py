@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from devsafe._verify.record import impersonal, nvidia_driver
+from devsafe._tools.verify.record import impersonal, nvidia_driver
 from tests.library.weights import posix
 from tests.processes import ROOT, run
 

@@ -5,7 +5,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.hooks import RemovableHandle
 
-from devsafe._torch_private import (
+from devsafe._core._torch_private import (
     copy_each,
     hooks_after_loading,
     is_wrapper_tensor,

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from devsafe import DevsafeError, WeightPublisher, WeightSubscriber
-from devsafe._tensors import _pump
+from devsafe._core.tensors import _pump
 from tests.library.sharded import Awkward, assert_same, gathered, join, train
 """
 

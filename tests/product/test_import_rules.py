@@ -1,6 +1,7 @@
 """The three parts stay apart, and importing them changes nothing."""
 
 import ast
+import json
 import re
 
 import pytest
@@ -10,10 +11,15 @@ from torch.distributed.tensor import DeviceMesh, DTensor
 from tests.processes import ROOT, run
 
 PACKAGE = ROOT / "devsafe"
-LIBRARY = [*PACKAGE.glob("_[a-z]*.py"), PACKAGE / "relay.py"]
-LIBRARY += [path for path in PACKAGE.glob("_*/*.py") if path.parent.name not in ("_inherit", "_verify")]
-CHECKS = sorted((PACKAGE / "_verify").rglob("*.py"))
-SIMULATOR, SANITIZER = (sorted((PACKAGE / part).rglob("*.py")) for part in ("sim", "sanitizer"))
+
+
+def sources(*parts):
+    return [path for part in parts for path in sorted((PACKAGE / part).rglob("*.py"))]
+
+
+CORE = sources("_core")
+LIBRARY = [*CORE, *sources("_ipc", "_sharing", "_weights"), PACKAGE / "relay.py"]
+CHECKS, SIMULATOR, SANITIZER = sources("_tools/verify"), sources("sim"), sources("sanitizer")
 
 
 def imports(paths):
@@ -28,6 +34,10 @@ def imports(paths):
     return names
 
 
+def parts_used_by(paths):
+    return {name.split(".")[1] for name in imports(paths) if name.startswith("devsafe.")}
+
+
 @pytest.mark.parametrize("paths", [LIBRARY, SANITIZER, CHECKS], ids=["library", "sanitizer", "checks"])
 def test_the_simulator_is_neither_imported_nor_detected(paths):
     assert "torch" in imports(paths)
@@ -36,8 +46,27 @@ def test_the_simulator_is_neither_imported_nor_detected(paths):
 
 
 def test_the_simulator_never_imports_the_library():
-    ours = {name.split(".")[1] for name in imports(SIMULATOR) if name.startswith("devsafe.")}
-    assert ours == {"sim", "_inherit"}
+    assert parts_used_by(SIMULATOR) == {"sim", "_tools"}
+    tools = {name.split(".")[2] for name in imports(SIMULATOR) if name.startswith("devsafe._tools")}
+    assert tools == {"inherit"}
+    assert parts_used_by(sources("_tools/inherit")) == set()
+
+
+def test_the_core_stays_inside_one_process():
+    assert parts_used_by(CORE) == {"_core"}
+
+
+def test_the_library_never_imports_what_is_built_on_it():
+    assert parts_used_by(LIBRARY) == {"_core", "_ipc", "_sharing", "_weights"}
+
+
+def test_the_sanitizer_reaches_the_library_through_one_module():
+    users = [path.name for path in SANITIZER if parts_used_by([path]) - {"sanitizer", "_tools"}]
+    assert users == ["_library.py"]
+
+
+def test_a_newcomer_sees_twelve_entries_at_most():
+    assert len([path for path in PACKAGE.iterdir() if path.name != "__pycache__"]) <= 12
 
 
 def is_private(name):
@@ -84,16 +113,21 @@ def test_private_torch_stays_in_one_library_module():
     assert users.pop("_torch_private.py") and users == {}
 
 
-def test_integrations_and_examples_use_public_names_only():
-    paths = [*PACKAGE.glob("integrations/*.py"), *ROOT.glob("examples/*.py"), *ROOT.glob("notebooks/*.py")]
+def code_of(notebook):
+    return "".join(line for cell in json.loads(notebook.read_text())["cells"] for line in cell["source"])
+
+
+def test_integrations_examples_and_notebooks_use_public_names_only():
+    paths = [*PACKAGE.glob("integrations/*.py"), *ROOT.glob("examples/*.py"), *ROOT.glob("notebooks/**/*.py")]
+    assert [path.name for path in ROOT.glob("notebooks/*.ipynb") if "devsafe._" in code_of(path)] == []
     ours = [name for name in imports(paths) if name.startswith("devsafe")]
     assert ours and [name for name in ours if "._" in name] == []
     assert [path.name for path in paths if "devsafe._" in path.read_text()] == []
 
 
 def test_the_models_the_plugin_and_the_command_line_start_without_torch():
-    modules = "sim.machine sim.masks sim.timeline sanitizer._order pytest_plugin"
-    modules += " cli.sim cli.check cli.doctor cli.run_all"
+    modules = "sim.machine sim.masks sim.timeline sanitizer._order _tools.pytest_plugin"
+    modules += " _tools.cli.sim _tools.cli.check _tools.cli.doctor _tools.cli.run_all"
     program = f"import sys, {', '.join(f'devsafe.{name}' for name in modules.split())}; print('torch' in sys.modules)"
     assert run("-c", program, fresh=True).stdout == "False\n"
 

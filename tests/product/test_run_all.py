@@ -67,7 +67,7 @@ def test_a_wrong_verdict_fails_its_notebook_and_not_the_one_beside_it(home):
 
 @pytest.mark.parametrize("system", ["darwin", "win32"])
 def test_another_system_is_shown_the_way_before_anything_is_done(system, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("devsafe.cli.run_all.sys", SimpleNamespace(platform=system, stderr=sys.stderr))
+    monkeypatch.setattr("devsafe._tools.cli.run_all.sys", SimpleNamespace(platform=system, stderr=sys.stderr))
     assert cli.main(["run-all", str(tmp_path / "out")]) == 2
     assert "need Linux" in capsys.readouterr().err and not (tmp_path / "out").exists()
 

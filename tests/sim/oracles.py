@@ -10,7 +10,7 @@ from torch import nn
 
 import devsafe
 import tests.conftest  # noqa: F401  (the seeded profile)
-from devsafe._tensors import _pump
+from devsafe._core.tensors import _pump
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool, torch.uint8, torch.complex64]
 # The last is too large to be packed, and is cut into chunks.

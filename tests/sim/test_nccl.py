@@ -1,4 +1,4 @@
-"""NCCL between simulated ranks. What one rank can show is in devsafe/_verify/topics/nccl.py."""
+"""NCCL between simulated ranks. What one rank can show is in devsafe/_tools/verify/topics/nccl.py."""
 
 import textwrap
 

@@ -28,7 +28,7 @@ def odd_sizes(value):
     state["large"] = torch.full((3, 2**17 + 1), value, dtype=torch.uint8)
     return state | {"turned": torch.full((3, 5), value).half().t()}
 
-from devsafe._tensors import _pump
+from devsafe._core.tensors import _pump
 _pump.CHUNK_BYTES = 2**18
 source, target = devsafe.move(odd_sizes(1), card), devsafe.move(odd_sizes(0), card)
 with WeightPublisher(source) as publisher, WeightSubscriber(publisher.name, target) as subscriber:

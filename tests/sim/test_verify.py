@@ -57,9 +57,9 @@ def test_a_card_whose_copies_are_never_late_differs(tmp_path):
 def test_a_crash_or_an_error_costs_only_its_own_case(tmp_path):
     source = """
         import getpass, json, os, platform
-        from devsafe._verify import runner
-        from devsafe._verify.checks import Check
-        from devsafe._verify.rig import Rig
+        from devsafe._tools.verify import runner
+        from devsafe._tools.verify.checks import Check
+        from devsafe._tools.verify.rig import Rig
 
         def body(rig, case):
             if case == "dies":

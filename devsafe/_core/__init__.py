@@ -1,0 +1,1 @@
+"""All that happens inside one process: devices, copies, batches and checkpoints."""
