@@ -23,6 +23,7 @@ from torch import nn
 from benchmarks.record import DATA, save
 from benchmarks.weight_contestants import ON_CARD, ON_CPU, build, now
 from devsafe._ipc._regions import find
+from devsafe._weights._channel import stem_of
 
 ROUNDS = {"100 KB MLP": 100, "2,000 small tensors": 15, "distilgpt2": 9, "16 large layers": 9}
 WARM_UP = 2
@@ -143,7 +144,7 @@ def race(name: str, model: nn.Module, workers: int, device: str, context: Any) -
 
 
 def shared_bytes(name: str) -> int:
-    head = Path(find(name)[0])
+    head = Path(find(stem_of(name))[0])
     return sum(file.stat().st_size for file in head.parent.glob(head.name + "*"))
 
 

@@ -19,7 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from devsafe._core._errors import DevsafeError, PeerGoneError, SharedMemoryError
 from devsafe._core.tensors._bytes import memory_of
 from devsafe._ipc import _regions
-from devsafe._weights._channel import Slot
+from devsafe._weights._channel import Slot, stem_of
 from devsafe._weights._manifest import Manifest
 from devsafe._weights._reader import Reader
 from devsafe._weights._writer import Writer
@@ -76,7 +76,7 @@ class _Mirror:
     def write(self, version: int, contents: tuple[Any, bytes]) -> int | None:
         """Gives the version, or None if the node has a publisher of this name and layout already."""
         tensors, extra = contents
-        if self._writer is None and _regions.find(self._name):
+        if self._writer is None and _regions.find(stem_of(self._name)):
             with contextlib.closing(Reader(self._name, 0.0)) as theirs:
                 if theirs.manifest.extents == self._manifest.extents:
                     return None

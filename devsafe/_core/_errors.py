@@ -33,26 +33,23 @@ class SharedMemoryError(DevsafeError):
 
 
 class MissingDtypeError(DevsafeError):
-    """The device has no such dtype. Not public: it lets `load` replace the advice that `move` gives."""
+    """The device has no such dtype."""
 
 
 class StagingWarning(UserWarning):
     """Device tensors travel through host memory, because device handles are not safe here."""
 
 
-class Caller:
-    """The line of the user's program that has led into devsafe. It can be warned later, from any thread."""
-
-    def __init__(self) -> None:
-        frame = sys._getframe()
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith("devsafe."):
-            frame = frame.f_back
-        self._file, self._line, self._globals = frame.f_code.co_filename, frame.f_lineno, frame.f_globals
-
-    def warn(self, message: str, category: type[Warning] = UserWarning) -> None:
-        module, said = self._globals.get("__name__"), self._globals.setdefault("__warningregistry__", {})
-        warnings.warn_explicit(message, category, self._file, self._line, module, said)
-
-
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    Caller().warn(message, category)
+    """Warn at the line of the user's program that has led into devsafe."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("devsafe."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def some(names: list[str]) -> str:
+    """The first few names, for a message."""
+    if len(names) > 8:
+        return f"{', '.join(names[:8])} and {len(names) - 8:,} more"
+    return ", ".join(names) or "nothing"

@@ -25,6 +25,11 @@ def export_handle(buffer: torch.Tensor) -> tuple[Any, ...]:
     return memory, nbytes, offset, event
 
 
+def is_expandable(handle: tuple[Any, ...]) -> bool:
+    """Whether the memory is in an expandable segment. The first byte is a version, and the next says so."""
+    return handle[0][1:2] == b"e"
+
+
 def open_handle(handle: tuple[Any, ...], device: torch.device) -> torch.Tensor:
     """The exporter's buffer. `device` is this process's name for the card that it is on."""
     memory, nbytes, offset, event = handle
@@ -37,7 +42,9 @@ def open_handle(handle: tuple[Any, ...], device: torch.device) -> torch.Tensor:
 
 def allocator_settings() -> str:
     """The allocator's settings as last set, by the environment or by a call. Empty if torch cannot say."""
-    return getattr(torch._C, "_accelerator_getAllocatorSettings", str)()
+    if hasattr(torch._C, "_accelerator_getAllocatorSettings"):
+        return torch._C._accelerator_getAllocatorSettings()
+    return ""
 
 
 def has_context(card: torch.device) -> bool | None:
@@ -48,7 +55,7 @@ def has_context(card: torch.device) -> bool | None:
 
 def is_in_bad_fork(device_module: Any) -> bool:
     """Whether this process was forked from one that had started the backend, and so cannot use it."""
-    return getattr(device_module, "_is_in_bad_fork", bool)()
+    return hasattr(device_module, "_is_in_bad_fork") and device_module._is_in_bad_fork()
 
 
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
@@ -60,18 +67,39 @@ module_tables = attrgetter("_parameters", "_buffers", "_modules")
 # The same from `vars(module)`, which is faster still.
 tables_in_vars = itemgetter("_parameters", "_buffers", "_modules")
 unsaved_buffers = attrgetter("_non_persistent_buffers_set")
+module_version = attrgetter("_version")
+_HOOK_TABLES = attrgetter(
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+_STATE_METHODS = ("state_dict", "_save_to_state_dict", "load_state_dict", "_load_from_state_dict")
+# Their overrides only complete the state dicts of older releases.
+_NORMS = (torch.nn.BatchNorm1d, torch.nn.InstanceNorm1d)
 
 
-def shapes_its_state_dict(module: torch.nn.Module) -> bool:
-    """Whether code other than nn.Module's has a say in what the module saves."""
-    for name in ("state_dict", "_save_to_state_dict"):
-        if name in vars(module) or getattr(type(module), name) is not getattr(torch.nn.Module, name):
+def state_hooks(module: torch.nn.Module) -> list[Any]:
+    """The hooks that run when the module is saved or loaded."""
+    return [hook for table in _HOOK_TABLES(module) for hook in table.values()]
+
+
+def overrides_state_methods(module: torch.nn.Module) -> bool:
+    """Whether code other than torch's own saves or loads the module."""
+    for name in _STATE_METHODS:
+        stock = [getattr(cls, name) for cls in (torch.nn.Module, *_NORMS)]
+        if name in vars(module) or getattr(type(module), name) not in stock:
             return True
-    return bool(module._state_dict_hooks or module._state_dict_pre_hooks)
+    return False
 
 
-def hooks_after_loading(module: torch.nn.Module) -> list[Any]:
-    return list(module._load_state_dict_post_hooks.values())
+def metadata_of(state: Any) -> dict[str, Any]:
+    """What `state_dict()` notes about each module, and `load_state_dict` gives back to it."""
+    return dict(getattr(state, "_metadata", {}))
+
+
+def set_metadata(state: Any, metadata: dict[str, Any]) -> None:
+    state._metadata = metadata
 
 
 def local_tensor(sharded: Any) -> torch.Tensor:
@@ -93,11 +121,14 @@ def is_wrapper_tensor(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def storage_is_shared(tensor: torch.Tensor) -> bool:
-    """Whether another tensor in this process uses the same storage."""
-    storage = tensor.untyped_storage()
-    # One use is the tensor's, and one is the Python storage object's.
-    return torch._C._storage_Use_Count(storage._cdata) > 2
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors in this process use the storage."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # One use is the Python object's.
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that a view keeps alive, or the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def layout_guard(tensors: list[torch.Tensor]) -> Callable[..., bool]:

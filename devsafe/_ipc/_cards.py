@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import torch
 
 from devsafe._core import _backend
+from devsafe._core._errors import DeviceResolutionError
 
 
 class SendersCard(NamedTuple):
@@ -29,6 +30,16 @@ class SendersCard(NamedTuple):
             if _backend.is_only_card(card) or (self.uuid and _backend.device_id(card) == self.uuid):
                 return card
         return None
+
+    def locate(self) -> torch.device:
+        """`find`, for a handle, which cannot be opened anywhere else."""
+        device = self.find()
+        if device is None:
+            raise DeviceResolutionError(
+                f"Cannot open a device handle. {self.why_not_found()} Make that GPU visible here, or give the "
+                'sender transport="host".'
+            )
+        return device
 
     def why_not_found(self) -> str:
         identity = f"card {self.uuid}" if self.uuid else "a card with no known UUID"

@@ -7,11 +7,9 @@ reused, so anyone can remove a dead owner's files.
 
 import contextlib
 import errno
-import hashlib
 import io
 import mmap
 import os
-import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -20,7 +18,7 @@ import torch
 
 from devsafe._core._errors import DevsafeError, PeerGoneError, SharedMemoryError
 from devsafe._ipc import _system
-from devsafe._ipc._removal import remove, retry
+from devsafe._ipc._removal import remove
 
 _PREFIX = f"devsafe-{_system.USER}-"
 _NO_ROOM = (errno.ENOSPC, errno.ENOMEM, errno.EFBIG, errno.EDQUOT)
@@ -31,6 +29,10 @@ def folder() -> str:
     if not os.path.isdir(path):
         raise SharedMemoryError(f"DEVSAFE_SHM_DIR is {path!r}, which is not a folder. Create it or unset it.")
     return path
+
+
+def path_of(stem: str) -> str:
+    return os.path.join(folder(), _PREFIX + stem)
 
 
 def free_bytes() -> int:
@@ -91,11 +93,11 @@ class Region:
             self.close()
 
     @classmethod
-    def create(cls, label: str, nbytes: int) -> "Region":
-        """A region of zeros. It and its parts last until it is closed or collected."""
+    def create(cls, stem: str, nbytes: int) -> "Region":
+        """A region of zeros, whose name begins with `stem`. It and its parts last until it is closed or collected."""
         with explaining(nbytes):
             while True:
-                name = os.path.join(folder(), _stem(label) + secrets.token_hex(8))
+                name = path_of(stem) + secrets.token_hex(8)
                 file = _system.create_file(name)
                 if _system.try_lock(file, exclusive=True) and os.path.exists(name):
                     break
@@ -120,15 +122,12 @@ class Region:
             file.close()
             remove(name)
             raise
-        region.populate()
+        _system.populate(region._address, len(region.memory))
         return region
-
-    def populate(self) -> None:
-        _system.populate(self._address, len(self.memory))
 
     def parts(self) -> list[str]:
         """The suffixes of this region's parts."""
-        return [path.removeprefix(f"{self.name}.") for path in _paths(f"{self.name}.")]
+        return [path.removeprefix(f"{self.name}.") for path in paths(f"{self.name}.")]
 
     def again(self) -> "Region":
         """Another attachment, with locks of its own, that also maps what has been written past the end."""
@@ -190,15 +189,12 @@ class Region:
         if not self._file.closed:
             _system.unlock(self._file)
 
-    def fileno(self) -> int:
-        return self._file.fileno()
+    def wait(self, seen: int, seconds: float) -> None:
+        """Sleep until `wake`, unless the counter in the first bytes has left `seen`."""
+        _system.sleep_on(self._address, seen, seconds)
 
-    def wait(self, seen: int, seconds: float) -> bool:
-        """Sleep, unless the counter in the first bytes has left `seen`. True if `wake` has ended the sleep."""
-        return _system.sleep_on(self._address, seen, seconds)
-
-    def wake(self, sleepers: int = 2**31 - 1) -> None:
-        _system.wake(self._address, sleepers)
+    def wake(self) -> None:
+        _system.wake(self._address)
 
     def discard(self) -> None:
         """Remove the name, and free all but the first page now, even where it is still mapped."""
@@ -209,18 +205,14 @@ class Region:
 
     def close(self) -> None:
         """Release locks and, in the owner, remove the files. The mapping goes with its last reference."""
-        is_owner = self._owner_pid and self._owner_pid == os.getpid()
+        is_owner = self._owner_pid == os.getpid()
         if is_owner:
             self.unlock()
-        self.abandon()
-        if is_owner:
-            for path in (self.name, *_paths(f"{self.name}.")):
-                remove(path)
-
-    def abandon(self) -> None:
-        """Close, but leave the files. Whoever has inherited the descriptor is their owner now."""
-        self._owner_pid = 0
         self._file.close()
+        if is_owner:
+            for path in (self.name, *paths(f"{self.name}.")):
+                remove(path)
+        self._owner_pid = 0
 
     def _leave_parents_locks(self) -> None:
         # An inherited descriptor would keep a dead owner alive, or undo the parent's read lock.
@@ -230,14 +222,7 @@ class Region:
             self._file = self._file_again()
 
 
-def _stem(label: str) -> str:
-    if not isinstance(label, str) or not label:
-        raise TypeError(f"A name must be a non-empty string, not {label!r}.")
-    readable = re.sub(r"[^A-Za-z0-9]+", "_", label)[:32]
-    return f"{_PREFIX}{readable}-{hashlib.sha256(label.encode()).hexdigest()[:12]}-"
-
-
-def _paths(start: str) -> list[str]:
+def paths(start: str) -> list[str]:
     """The files whose path begins with `start`."""
     area, prefix = os.path.split(start)
     with explaining(), contextlib.suppress(FileNotFoundError):
@@ -266,23 +251,24 @@ def is_owned(name: str, *, remove_dead: bool = False) -> bool:
         return False
 
 
-def find(label: str) -> list[str]:
-    """The names of the regions that living owners created with `label`."""
-    names = _paths(os.path.join(folder(), _stem(label)))
-    return [name for name in names if name == _owner(name) and is_owned(name)]
+def _owners(stem: str) -> list[str]:
+    return [name for name in paths(path_of(stem)) if name == _owner(name)]
+
+
+def find(stem: str) -> list[str]:
+    """The names of the regions that living owners created with `stem`."""
+    return [name for name in _owners(stem) if is_owned(name)]
 
 
 def orphans() -> list[str]:
     """The names of the regions that this user's dead owners left."""
-    names = _paths(os.path.join(folder(), _PREFIX))
-    return [name for name in names if name == _owner(name) and not is_owned(name)]
+    return [name for name in _owners("") if not is_owned(name)]
 
 
-def sweep() -> None:
-    """Remove what this user's dead owners left."""
-    names = _paths(os.path.join(folder(), _PREFIX))
+def sweep(stem: str = "") -> None:
+    """Remove what this user's dead owners left under `stem`."""
+    names = paths(path_of(stem))
     dead = {owner for owner in set(map(_owner, names)) if not is_owned(owner, remove_dead=True)}
     for name in names:
         if _owner(name) in dead and name != _owner(name):
             remove(name)
-    retry()  # Windows cannot remove an owner's file under its lock.

@@ -20,27 +20,23 @@ if sys.platform == "win32":
     USER, _FLAGS = 0, os.O_RDWR | os.O_BINARY | os.O_NOINHERIT | os.O_SHORT_LIVED
     _kernel = ctypes.WinDLL("kernel32")
 
-    # Windows enforces its locks, so they are on two bytes past any data. An exclusive lock takes the first and a
-    # shared one takes both. That leaves the second for a keeper, which must take over while the owner still lives.
-    _FIRST_BYTE = 2**43
-    KEEPERS_BYTE = _FIRST_BYTE + 1
+    # Windows enforces its locks, so they are on a byte past any data.
+    _LOCKED_BYTE = 2**43
     _NO_WAIT, _EXCLUSIVE = 1, 2
 
     def _overlapped() -> ctypes.Array[ctypes.c_uint64]:
-        return (ctypes.c_uint64 * 4)(0, 0, _FIRST_BYTE, 0)
+        return (ctypes.c_uint64 * 4)(0, 0, _LOCKED_BYTE, 0)
 
     def try_lock(file: io.FileIO, *, exclusive: bool) -> bool:
         handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
-        if exclusive:
-            return bool(_kernel.LockFileEx(handle, _NO_WAIT | _EXCLUSIVE, 0, 1, 0, _overlapped()))
-        return bool(_kernel.LockFileEx(handle, _NO_WAIT, 0, 2, 0, _overlapped()))
+        flags = _NO_WAIT | _EXCLUSIVE if exclusive else _NO_WAIT
+        return bool(_kernel.LockFileEx(handle, flags, 0, 1, 0, _overlapped()))
 
     def unlock(file: io.FileIO) -> None:
         # Unlike flock's, a lock that has been taken twice must be released twice.
         handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
-        for nbytes in (1, 2):
-            while _kernel.UnlockFileEx(handle, 0, nbytes, 0, _overlapped()):
-                pass
+        while _kernel.UnlockFileEx(handle, 0, 1, 0, _overlapped()):
+            pass
 
     def read_at(file: io.FileIO, start: int, nbytes: int) -> bytes:
         file.seek(start)
@@ -124,18 +120,18 @@ def populate(address: int, nbytes: int) -> None:
         _libc.madvise(address, nbytes, populate_write)
 
 
-def sleep_on(address: int, seen: int, seconds: float) -> bool:
-    """Sleep, unless the counter at `address` has left `seen`. May return early, with True after a `wake`."""
+def sleep_on(address: int, seen: int, seconds: float) -> None:
+    """Sleep, unless the counter at `address` has left `seen`. May return early."""
     if sys.platform == "linux" and _FUTEX is not None:
         timespec = (ctypes.c_long * 2)(*divmod(int(seconds * 1e9), 10**9))
-        return _syscall(_FUTEX, address, 0, seen & 0xFFFFFFFF, timespec) == 0
-    time.sleep(min(seconds, 0.002))
-    return False
+        _syscall(_FUTEX, address, 0, seen & 0xFFFFFFFF, timespec)
+    else:
+        time.sleep(min(seconds, 0.002))
 
 
-def wake(address: int, sleepers: int) -> None:
+def wake(address: int) -> None:
     if sys.platform == "linux" and _FUTEX is not None:
-        _syscall(_FUTEX, address, 1, sleepers, None)
+        _syscall(_FUTEX, address, 1, 2**31 - 1, None)
 
 
 _fork_methods: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()

@@ -7,8 +7,10 @@ A parcel in shared memory is one file. Every claim on it is a hard link, so the 
     OWNER.7.hold-X.HOLDER        a process that may still open the parcel's device handles
 
 A receiver maps the file and removes its ticket. A mapping outlives the names, costs no descriptor and ends
-with its process. Device memory is kept by the sender, until only the first name is left. A sender that exits
-with tickets out leaves them to a keeper.
+with its process. Device memory is kept by the sender, until only the first name is left.
+
+A sender that exits with tickets out renames them, so that no sweep takes them. Nothing can tell when their last
+receiver has gone. They are removed when the sender's parent exits, if it uses such parcels, or after a day.
 
 Windows removes none of a file's names while it is mapped. There, each process keeps a copy instead.
 """
@@ -27,10 +29,12 @@ from typing import Any
 import torch
 
 from devsafe._core._errors import SharedMemoryError
-from devsafe._ipc import _keeper, _regions, _removal, _system
+from devsafe._ipc import _regions, _removal, _system
 from devsafe._ipc._regions import Region
 
 _POLL_SECONDS = 0.1
+_STEM = "@parcels-"
+_LEFT_SECONDS = 24 * 3600
 
 _lock = threading.RLock()
 _numbers = itertools.count()
@@ -38,41 +42,55 @@ _region: Region | None = None
 _kept: dict[str, Any] = {}  # device buffers, by their parcel's name
 _dropped: OrderedDict[str, None] = OrderedDict()  # those of them that only other processes still claim
 _collector: threading.Thread | None = None
+_on_exit: Any = None
 
 
 def _own_region() -> Region:
     global _region
     with _lock:
         if _region is None:
-            _regions.sweep()
-            _region = Region.create("parcels", 1)
-            prepare_for_exit(os.getpid())
+            # Parcels alone: a killed publisher's last version must stay until its subscribers have seen it.
+            _regions.sweep(_STEM)
+            parent = multiprocessing.parent_process()
+            _region = Region.create(f"{_STEM}{parent.pid if parent else 0}-", 1)
+            _remove_unclaimed(_STEM, _LEFT_SECONDS)
+        prepare_for_exit()
         return _region
 
 
-@functools.cache
-def prepare_for_exit(pid: int) -> None:
-    """Call this before a parcel can be queued: the queue may pack it only while the process exits."""
-    # Forked workers skip atexit. These run before their queues are flushed and closed, and after.
-    pipes: list[int] = []
-    multiprocessing.util.Finalize(None, lambda: pipes.extend(_keeper.own_pipes()), exitpriority=100)
-    multiprocessing.util.Finalize(None, _leave, (pipes,), exitpriority=-100)
+def prepare_for_exit() -> None:
+    global _on_exit
+    # Forked workers skip atexit. This runs after their queues are flushed and their children have ended.
+    if _on_exit is None or not _on_exit.still_active():
+        _on_exit = multiprocessing.util.Finalize(None, _leave, exitpriority=-100)
 
 
-def _leave(pipes: list[int]) -> None:
-    region = _region
-    if region is None:
+def _leave() -> None:
+    with contextlib.suppress(SharedMemoryError):  # The folder has gone.
+        _remove_unclaimed(f"{_STEM}{os.getpid()}-", 0)
+    if _region is None:
         return
-    suffixes = region.parts()
-    # Device memory ends with this process, so its tickets are worth nothing.
-    on_cards = {name.rpartition(".")[2] for name in _kept}
-    tickets = {suffix for suffix in suffixes if ".ticket-" in suffix and suffix.split(".")[0] not in on_cards}
-    for suffix in set(suffixes) - tickets:
-        release(f"{region.name}.{suffix}")
-    if tickets and _keeper.start(region.name, region.fileno(), pipes):
-        region.abandon()
-    else:
-        region.close()
+    for suffix in _region.parts():
+        path = f"{_region.name}.{suffix}"
+        name, is_ticket, _ = path.rpartition(".ticket-")
+        # Device memory ends with this process, so its tickets are worth nothing.
+        if is_ticket and name not in _kept:
+            with contextlib.suppress(OSError):  # It has just arrived.
+                os.rename(path, left_behind(path))
+    _region.close()
+
+
+def left_behind(ticket: str) -> str:
+    """What a ticket is called once its sender has exited."""
+    folder, file = os.path.split(ticket)
+    return os.path.join(folder, f"left-{file}")
+
+
+def _remove_unclaimed(stem: str, seconds: float) -> None:
+    for path in _regions.paths(left_behind(_regions.path_of(stem))):
+        with contextlib.suppress(OSError):
+            if time.time() - os.lstat(path).st_ctime >= seconds:
+                os.unlink(path)
 
 
 def create(nbytes: int) -> tuple[str, torch.Tensor]:
@@ -96,14 +114,15 @@ def _removes_mapped_files(region: Region) -> bool:
     # This depends on the file system: under WSL2, Windows' drives keep Windows' rule.
     trial = region.create_part(str(next(_numbers)), 1)
     trial.close()
-    is_removed = _removal.remove(trial.name)
-    del trial
-    _removal.retry()
-    return is_removed
+    return _removal.remove(trial.name)
 
 
 def attach(name: str, nbytes: int, keep_mapping: bool = True) -> torch.Tensor:
-    memory = torch.from_file(name, shared=False, size=nbytes, dtype=torch.uint8, device="cpu")
+    with _system.open_file(name) as file:
+        memory = torch.from_file(name, shared=False, size=nbytes, dtype=torch.uint8, device="cpu")
+        # The bytes will be unpickled, and a name that has been removed is free for any user to take.
+        if not os.path.samestat(os.fstat(file.fileno()), os.stat(name)):
+            raise FileNotFoundError(name)
     if keep_mapping:
         return memory
     return memory.clone()
@@ -190,8 +209,9 @@ def _collect_until_done() -> None:
 
 
 def _after_fork() -> None:
-    global _lock, _region, _collector
-    _lock, _region, _collector = threading.RLock(), None, None
+    global _lock, _region, _collector, _on_exit
+    _lock = threading.RLock()
+    _region = _collector = _on_exit = None
     _kept.clear()
     _dropped.clear()
 

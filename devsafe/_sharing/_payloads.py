@@ -11,7 +11,7 @@ from torch import Tensor
 
 from devsafe._core import _backend
 from devsafe._core._errors import DevsafeError, PeerGoneError
-from devsafe._core.tensors._pump import Pump
+from devsafe._core.tensors._bytes import memory_of
 from devsafe._ipc import _handles, _tickets
 
 # What a parcel says about its buffers: their "sizes", and the "cards" that their tensors were on.
@@ -35,23 +35,9 @@ class Payload:
         """The buffers, for the length of a `with` block."""
         raise NotImplementedError
 
-    def depart(self, label: Label) -> Wire:
-        """What `arrive` needs in another process on this machine."""
-        return self.inline(label)
-
-    def inline(self, label: Label) -> Wire:
-        """What `arrive` needs on any machine, at any time."""
-        return Bytes.pack(label, lambda buffers: self.copy_to(buffers, label)).inline(label)
-
-    def copy_to(self, buffers: list[Tensor], label: Label) -> None:
-        with self.opened(label) as own:
-            for to, source in zip(buffers, own, strict=True):
-                if to.is_cpu and source.is_cpu:
-                    to.copy_(source)
-                else:
-                    pump = Pump(source.device if to.is_cpu else to.device)
-                    pump.copy(to, source)
-                    pump.finish()
+    def depart(self) -> Wire:
+        """What `arrive` needs in another process."""
+        raise NotImplementedError
 
     def close(self) -> None:
         pass
@@ -66,7 +52,7 @@ class Lost(Payload):
     def opened(self, label: Label) -> Any:
         raise self._error(self._reason)
 
-    def inline(self, label: Label) -> Wire:
+    def depart(self) -> Wire:
         return "lost", self.transport, self._reason, self._error
 
 
@@ -78,7 +64,14 @@ class Bytes(Payload):
 
     @classmethod
     def pack(cls, label: Label, write: Write) -> "Bytes":
-        payload = cls(bytearray(sum(label["sizes"])))
+        nbytes = sum(label["sizes"])
+        try:
+            payload = cls(bytearray(nbytes))
+        except (MemoryError, OverflowError):
+            raise DevsafeError(
+                f"The snapshot needs {nbytes:,} bytes of host memory, and cannot get them. Share less at a "
+                "time. An expanded tensor counts in full, so share the tensor that it repeats."
+            ) from None
         with payload.opened(label) as buffers:
             write(buffers)
         return payload
@@ -87,7 +80,7 @@ class Bytes(Payload):
         memory = torch.frombuffer(self._data, dtype=torch.uint8)
         return contextlib.nullcontext(list(memory.split(label["sizes"])))
 
-    def inline(self, label: Label) -> Wire:
+    def depart(self) -> Wire:
         return "copy", self._data
 
 
@@ -113,13 +106,13 @@ class Mapped(Payload):
     def opened(self, label: Label) -> Any:
         return contextlib.nullcontext(list(self._memory.split(label["sizes"])))
 
-    def depart(self, label: Label) -> Wire:
+    def depart(self) -> Wire:
         if self._name is not None:
             with contextlib.suppress(OSError):
                 self._tickets.append(ticket := _tickets.ticket(self._name))
                 return "host", self._name, ticket, _tickets.can_keep_mapping()
         # A receiver that passes the parcel on has the bytes, but the file may have no name any more.
-        return self.inline(label)
+        return "copy", bytearray(memory_of(self._memory))
 
     def close(self) -> None:
         if self._name is not None:
@@ -157,9 +150,9 @@ class Handles(Payload):
     def opened(self, label: Label) -> Iterator[list[Tensor]]:
         buffers = []
         try:
+            self._require_sender()
             buffers.append(_tickets.attach(self._name, label["sizes"][0]))
             for card, handle in zip(label["cards"][1:], self._handles, strict=True):
-                self._require_sender()
                 buffers.append(_handles.open_buffer(handle, card) if handle else _no_bytes())
             yield buffers
         finally:
@@ -171,11 +164,11 @@ class Handles(Payload):
         if not _tickets.is_alive(self._name):
             raise PeerGoneError(_GONE)
 
-    def depart(self, label: Label) -> Wire:
+    def depart(self) -> Wire:
         try:
             self._tickets.append(ticket := _tickets.ticket(self._name))
         except FileNotFoundError:
-            return Lost(self.transport, _GONE).inline(label)
+            return Lost(self.transport, _GONE).depart()
         return "ipc", self._name, ticket, self._handles
 
     def close(self) -> None:
@@ -192,19 +185,23 @@ def arrive(wire: Wire, label: Label) -> Payload:
     if transport == "lost":
         return Lost(*details)
     name, ticket, *rest = details
+    claims = [ticket, _tickets.left_behind(ticket)]
     try:
         if transport == "ipc":
             return Handles(name, *rest)
+        _tickets.prepare_for_exit()
         # The ticket has been used if another receiver got the same pickle first.
-        with contextlib.suppress(RuntimeError):
-            return Mapped(_tickets.attach(ticket, sum(label["sizes"]), *rest))
+        for claim in claims:
+            with contextlib.suppress(OSError, RuntimeError):
+                return Mapped(_tickets.attach(claim, sum(label["sizes"]), *rest))
         return Mapped(_tickets.attach(name, sum(label["sizes"]), *rest))
     except (OSError, RuntimeError) as error:
-        if os.path.exists(name) or os.path.exists(ticket):
+        if any(map(os.path.exists, [name, *claims])):
             return Lost(transport, f"Cannot attach to the parcel's shared memory: {error}", DevsafeError)
         return Lost(transport, _GONE)
     finally:
-        _tickets.release(ticket)
+        for claim in claims:
+            _tickets.release(claim)
 
 
 @contextlib.contextmanager

@@ -16,11 +16,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from devsafe._core._backend import HOST, indexed, lacks, wait_for_cards
+from devsafe._core._backend import HOST, cards_in_use, indexed, lacks, mark, wait_for_cards
 from devsafe._core._errors import DevsafeError
 from devsafe._core.batches import _tensordicts
+from devsafe._core.batches._walk import Walk
 from devsafe._core.tensors._bytes import memory_of
 from devsafe._core.tensors._copier import Copier, Route
+from devsafe._core.tensors._freed import is_freed
 from devsafe._core.tensors._layout import Extent, Layout, aligned, dense_stride, identity, is_plain
 from devsafe._sharing import _hidden
 
@@ -31,6 +33,7 @@ class Snapshot(pickle.Pickler):
     def __init__(self, obj: Any) -> None:
         file = io.BytesIO()
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._obj = obj
         self.devices = [HOST]
         self.code: list[Any] = []  # classes and functions that a receiver cannot import
         self._layouts = [Layout()]
@@ -38,7 +41,7 @@ class Snapshot(pickle.Pickler):
         self._places: list[tuple[int, Extent]] = []  # each tensor's buffer, and where it lies in that
         self._numbers: dict[Hashable, int] = {}  # each tensor's position in those lists
         # Pickling may read any memory, such as an array over a download that has not landed.
-        wait_for_cards()
+        _wait_for_writers()
         try:
             with _hidden.noting(self._buffer_of):
                 self.dump(obj)
@@ -56,6 +59,11 @@ class Snapshot(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
         if issubclass(cls, Tensor):
+            if is_freed(obj):
+                raise DevsafeError(
+                    f"Cannot share {self._path_of(obj)}: it has had its memory freed, as sharding and "
+                    "offloading do. Bring it back first, or leave it out."
+                )
             # A Parameter reduces itself to a plain tensor, which comes back here.
             if issubclass(cls, torch.nn.Parameter) or obj.is_meta:
                 return NotImplemented
@@ -75,6 +83,12 @@ class Snapshot(pickle.Pickler):
                 state["_device"] = _OwnDevice(indexed(state["_device"]))
             return copyreg.__newobj__, (cls,), state, None, None, _restore_tensordict  # type: ignore[attr-defined]
         return NotImplemented
+
+    def _path_of(self, tensor: Tensor) -> str:
+        walk = Walk(self._obj)
+        if id(tensor) in walk.tensors:
+            return walk.path_of(tensor)
+        return f"a tensor of shape {tuple(tensor.shape)}"
 
     def _definition(self, obj: Any) -> Any:
         """Leave what the receiver cannot import to the parcel's own pickler: Ray's sends it by value."""
@@ -107,10 +121,19 @@ class Snapshot(pickle.Pickler):
 
     def write(self, buffers: list[Tensor]) -> None:
         """Fill the uint8 `buffers`, each on its own device or on the host. They are complete on return."""
-        wait_for_cards()  # An object may have started a copy while it was being pickled.
+        _wait_for_writers()  # An object may have started a copy while it was being pickled.
         for buffer, routes in zip(buffers, _routes(self._places, len(buffers)), strict=True):
             Copier(routes, self._tensors, buffer.device).pack(self._tensors, buffer)
         memory_of(buffers[0])[-self.tail_bytes :] = self._tail
+
+
+def _wait_for_writers() -> None:
+    # Waiting for a whole GPU includes NCCL's streams, where a posted receive may be waiting for this very parcel.
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        for card in cards_in_use():
+            mark(card)()
+    else:
+        wait_for_cards()
 
 
 def read(

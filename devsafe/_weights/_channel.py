@@ -22,34 +22,34 @@
 
 import ast
 import contextlib
+import hashlib
 import operator
-import weakref
-from collections.abc import Callable
+import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from devsafe._core import _backend
-from devsafe._core._errors import DevsafeError, PeerGoneError, SharedMemoryError, warn
+from devsafe._core._errors import DevsafeError, PeerGoneError, SharedMemoryError
 from devsafe._core.tensors import _pump
 from devsafe._core.tensors._bytes import memory_of
-from devsafe._core.tensors._layout import aligned
+from devsafe._core.tensors._layout import Extent, aligned
 from devsafe._ipc import _handles, _regions
 from devsafe._ipc._cards import SendersCard
 from devsafe._ipc._regions import Region
 from devsafe._weights._manifest import Manifest
+from devsafe._weights._registration import Registration
 
-THIS_FORMAT = 2
+THIS_FORMAT = 3
 FIRST_SLOTS = (1, 2)
 # Every region begins with 64-bit words. LENGTH bytes follow: a head's manifest, or a slot's body.
 HEADER = 64
 VERSION, LENGTH = 0, 1
-# A head's other words: the latest slot, the format once readers may join, whether the writer has won its name,
-# and where in the file the last version has been appended.
-SLOT, FORMAT, NAMED, APPENDED = 2, 3, 4, 5
-# A slot's: the length of the extra state after its body, and whether it is gone or has ever been pulled.
-EXTRA, RETIRED, PULLED = 2, 3, 4
+# A head's other words: the latest slot, the format once readers may join, and where in the file the last
+# version has been appended.
+SLOT, FORMAT, APPENDED = 2, 3, 4
+# A slot's: the length of the extra state after its body, and whether it is gone.
+EXTRA, RETIRED = 2, 3
 # On a card, a version's bytes follow a stamp, which shows whether a dead writer's memory can still be read.
 STAMP, STAMP_BYTES = 0xA5, 256
 
@@ -74,7 +74,7 @@ class Slot:
         self.words = memoryview(region.memory)[start : self.body].cast("Q")
         self.on_card: Tensor | None = None  # the stamp and the bytes, once opened
         self._buffer: Tensor | None = None
-        self._unregister: Callable[[], object] | None = None
+        self._registration = Registration(region)
 
     @property
     def version(self) -> int:
@@ -106,11 +106,10 @@ class Slot:
             self.region.write(self.body + self.words[LENGTH], extra)
         self.words[EXTRA] = len(extra)
 
-    def register(self, card: torch.device | None) -> None:
-        """Let `card` reach the slot directly, if the driver will. That is slow, so it is tried once."""
-        if card is not None and self._unregister is None:
-            self._unregister = weakref.finalize(self, _backend.register(self.region.bytes, card) or bool)
-            self._unregister.atexit = False
+    def register(self, card: torch.device | None, extents: list[Extent]) -> None:
+        """Let `card` reach these parts of the body directly, if the driver will."""
+        if card is not None:
+            self._registration.cover(card, extents, self.body)
 
     def retire(self) -> None:
         """Free the slot's memory in every process. It must be locked exclusively."""
@@ -120,12 +119,11 @@ class Slot:
         self.region.close()
 
     def release_memory(self) -> None:
-        if self._unregister:
-            self._unregister()
+        self._registration.release()
         self.on_card = self._buffer = None
 
 
-def wind_up(head: Head, slots: dict[int, Slot]) -> None:
+def finalize_channel(head: Head, slots: dict[int, Slot]) -> None:
     """Free what an ended writer's readers cannot need, and put its last version where they all reach it.
 
     Several processes may do this at once, since they write the same bytes.
@@ -133,7 +131,9 @@ def wind_up(head: Head, slots: dict[int, Slot]) -> None:
     number = head.words[SLOT]
     latest = slots.get(number)
     for slot in slots.values():
-        if slot is not latest and not _may_be_verified(slot, latest):
+        # Readers may still verify the version before the last, if a new writer has room to spare beside it.
+        may_stay = slot.card is None and _regions.free_bytes() >= 3 * len(slot.region.memory)
+        if slot is not latest and not may_stay:
             _retire_if_unpinned(slot)
     if latest is None or (number in FIRST_SLOTS and latest.card is None):
         return
@@ -143,18 +143,11 @@ def wind_up(head: Head, slots: dict[int, Slot]) -> None:
         try:
             if latest.version:
                 _append(head, latest)
-        except SharedMemoryError as error:
-            warn(f"Subscribers that have yet to pull version {latest.version} may not get it. {error}")
-            return
+        except SharedMemoryError:
+            return  # Each reader that lacks the version raises.
         finally:
             latest.region.unlock()
     _retire_if_unpinned(latest)
-
-
-def _may_be_verified(slot: Slot, latest: Slot | None) -> bool:
-    """Whether the readers still hold this slot's version, and a new writer has room to spare beside it."""
-    behind = latest is not None and slot.words[PULLED] and not latest.words[PULLED]
-    return bool(behind) and slot.card is None and _regions.free_bytes() >= 3 * len(slot.region.memory)
 
 
 def _retire_if_unpinned(slot: Slot) -> None:
@@ -164,6 +157,7 @@ def _retire_if_unpinned(slot: Slot) -> None:
 
 def _append(head: Head, slot: Slot) -> None:
     start, extra = aligned(HEADER + head.words[LENGTH]), slot.read_extra()
+    _regions.require(len(slot.buffer) + len(extra) + start)
     header = memoryview(bytearray(HEADER)).cast("Q")
     header[VERSION], header[LENGTH], header[EXTRA] = slot.version, len(slot.buffer), len(extra)
     head.region.write(start, header.tobytes())
@@ -176,16 +170,24 @@ def _append(head: Head, slot: Slot) -> None:
     head.words[APPENDED] = start
 
 
-def bury_the_dead() -> None:
-    """Wind up for the writers that were killed, and remove their files."""
+def remove_dead_publishers() -> None:
+    """Finalize the channels of the writers that were killed, and remove their files."""
     for name in _regions.orphans():
         with contextlib.suppress(DevsafeError), contextlib.closing(Region(name)) as region:
             if len(region.memory) < HEADER or Head(region).words[FORMAT] != THIS_FORMAT:
                 continue
             head, slots = Head(region), dict[int, Slot]()
             head.attach_slots(slots, read_manifest(head).card)
-            wind_up(head, slots)
+            finalize_channel(head, slots)
     _regions.sweep()
+
+
+def stem_of(name: str) -> str:
+    """How the files of the publishers called `name` begin."""
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"A name must be a non-empty string, not {name!r}.")
+    readable = re.sub(r"[^A-Za-z0-9]+", "_", name)[:32]
+    return f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:12]}-"
 
 
 def read_manifest(head: Head) -> Manifest:

@@ -1,4 +1,4 @@
-"""Extra state as bytes. It is read with torch's restricted loader, which builds only plain data."""
+"""What travels beside the tensors, as bytes. It is read with torch's restricted loader, which builds only data."""
 
 import io
 import pickle
@@ -11,20 +11,20 @@ from torch import Tensor
 from devsafe._core._errors import DevsafeError
 from devsafe._core.tensors._bytes import same_bits
 
-_REFUSED = (pickle.PickleError, AttributeError, TypeError)
+_REFUSED = (pickle.PickleError, AttributeError, TypeError, RuntimeError)
 _REMEDY = (
     "Use tensors, numbers, strings, lists, tuples and dicts, or allow the class in every process with "
     "torch.serialization.add_safe_globals."
 )
 
 
-def dump(values: dict[str, Any]) -> bytes:
-    if not values:
+def dump(values: dict[str, Any], metadata: dict[str, Any]) -> bytes:
+    if not values and not metadata:
         return b""
     try:
-        return _loadable(values)
+        return _loadable((values, metadata))
     except _REFUSED:
-        for name, value in values.items():
+        for name, value in (*values.items(), ("The state dict's metadata", metadata)):
             try:
                 _loadable(value)
             except _REFUSED as error:
@@ -40,9 +40,10 @@ def _loadable(value: Any) -> bytes:
     return file.getvalue()
 
 
-def load(data: bytes) -> dict[str, Any]:
+def load(data: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values and the metadata."""
     if not data:
-        return {}
+        return {}, {}
     try:
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:

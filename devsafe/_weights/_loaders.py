@@ -1,10 +1,14 @@
 """Hands a version to a function, such as an engine's `load_weights`."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from devsafe._core._backend import wait_for_cards
+import torch
+
+from devsafe._core._backend import cards_in_use, has_streams, staging_buffer, wait_for_cards
 from devsafe._core._errors import DevsafeError, warn
+from devsafe._core.tensors._bytes import copy_into
 from devsafe._weights import _extra_state
 from devsafe._weights._channel import Slot
 from devsafe._weights._manifest import Manifest
@@ -12,15 +16,22 @@ from devsafe._weights._targets import view_in
 
 Loader = Callable[[Iterator[tuple[str, Any]]], object]
 
+# A function that holds on to this many pinned copies is collecting the model, and gets views from then on.
+_MOST_PINNED = 4
+
 
 class Incoming(Iterator[tuple[str, Any]]):
     """The (name, tensor) pairs of the version numbered `version`, and then its extra state."""
 
     def __init__(self, slot: Slot, manifest: Manifest) -> None:
         self.version = slot.version
-        self._extents = manifest.extents
-        self._extras = _extra_state.load(slot.read_extra())
+        self._extents, self._homes = manifest.extents, manifest.homes
+        self._extras: dict[str, Any] = {}
+        if manifest.extras:
+            self._extras, _ = _extra_state.load(slot.read_extra())
         self.names = [*self._extents, *self._extras]
+        self._cards = list(filter(has_streams, cards_in_use()))
+        self._pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.taken = 0
         self._slot: Slot | None = slot
         # What the function writes to a copy-on-write mapping harms no other subscriber.
@@ -34,13 +45,23 @@ class Incoming(Iterator[tuple[str, Any]]):
         name = self.names[self.taken]
         if name in self._extras:
             value = self._extras[name]
-        elif self._lease is not None:
-            value = view_in(self._lease, self._slot.body, self._extents[name])
         else:
-            # A card has no copy-on-write, so each tensor is cloned as it is asked for.
-            value = self._extents[name].view(self._slot.buffer).clone()
+            value = self._tensor(name, self._slot)
         self.taken += 1
         return name, value
+
+    def _tensor(self, name: str, slot: Slot) -> torch.Tensor:
+        extent = self._extents[name]
+        if self._lease is not None and self._cards and extent.nbytes and len(self._pinned) < _MOST_PINNED:
+            # A GPU reads pinned memory ten times as fast, but cannot be given the version itself to change.
+            memory = staging_buffer(extent.nbytes, self._cards[0])
+            self._pinned.add(memory.untyped_storage())
+            copy_into(memory, slot.buffer[extent.start : extent.start + extent.nbytes])
+            return memory.view(extent.dtype).view(extent.shape)
+        if self._lease is not None and self._homes[name] == name:
+            return view_in(self._lease, slot.body, extent)
+        # A GPU has no copy-on-write, and the function may have changed the first name of a tie.
+        return extent.view(slot.buffer).clone()
 
     def expire(self) -> None:
         self._slot = self._lease = None
@@ -56,9 +77,6 @@ class FunctionTarget:
 
     def follow(self, name: str, manifest: Manifest) -> None:
         self._manifest = manifest
-
-    def get_ready(self) -> None:
-        pass
 
     def apply(self, slot: Slot) -> None:
         wait_for_cards()

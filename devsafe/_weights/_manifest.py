@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from devsafe._core._errors import WeightMismatchError
+from devsafe._core.tensors._copier import Route
 from devsafe._core.tensors._layout import Extent, Layout, row_major, tied_groups
 from devsafe._ipc._cards import SendersCard
 from devsafe._weights._state import Contents
@@ -18,6 +19,10 @@ class Pair(NamedTuple):
 
     positions: list[int]
     extents: dict[str, Extent]  # by one name of each; more than one if the publisher does not tie them
+
+    @property
+    def route(self) -> Route:
+        return Route(next(iter(self.extents.values())), self.positions[0])
 
 
 @dataclass
@@ -38,7 +43,10 @@ class Manifest:
         for position, name in enumerate(contents.names):
             home = self.homes[name] = contents.names[firsts[position]]
             if home == name:
-                shape, sent = contents.shape(position), sent_dtype(contents.tensors[position].dtype, dtype)
+                shape, sent = (
+                    contents.whole(position).shape,
+                    sent_dtype(contents.tensors[position].dtype, dtype),
+                )
                 self.extents[name] = self.layout.add(sent, shape)
             self.extents[name] = self.extents[home]
         self.extras += contents.extras
@@ -88,7 +96,10 @@ def misfits(contents: Contents, pairs: list[Pair], *, dtype: torch.dtype | None,
     """A line for each tensor whose shape or dtype is not as published. `cast` lets any two floats pass."""
     lines = []
     for positions, extents in pairs:
-        shape, held = contents.shape(positions[0]), sent_dtype(contents.tensors[positions[0]].dtype, dtype)
+        shape, held = (
+            contents.whole(positions[0]).shape,
+            sent_dtype(contents.tensors[positions[0]].dtype, dtype),
+        )
         for name, extent in extents.items():
             casts = cast and held.is_floating_point and extent.dtype.is_floating_point
             if shape != extent.shape or not (held == extent.dtype or casts):

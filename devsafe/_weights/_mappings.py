@@ -1,90 +1,76 @@
-"""Reads a mapping of tensors, and notices when it has stopped aliasing the model that it was taken from."""
+"""Reads a mapping of tensors, and refuses one that has stopped following the model that it was taken from."""
 
-import gc
 import weakref
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from devsafe._core._errors import warn
-from devsafe._core._torch_private import local_tensor, module_tables, storage_is_shared
-from devsafe._core.tensors._shards import is_sharded
+from devsafe._core._errors import DevsafeError, some
+from devsafe._core._torch_private import base_of, storage_users
 from devsafe._weights._state import Contents
 
-
-@dataclass
-class _Link:
-    """An entry of the mapping, and the parameter or buffer whose memory it had."""
-
-    name: str
-    module: "weakref.ref[nn.Module]"
-    key: str
-    storage: int  # the address at which they last agreed
+_REMEDY = (
+    "Pass the module. A source may also be a function, such as `model.state_dict`, or `lambda: mapping` if "
+    "these tensors are no model's."
+)
 
 
 class MappingState:
-    """`remedy` tells the user what to pass instead of a mapping that has gone stale."""
-
-    def __init__(self, mapping: Mapping[str, Any], remedy: str) -> None:
-        self._mapping, self._remedy = mapping, remedy
+    def __init__(self, mapping: Mapping[str, Any]) -> None:
+        self._mapping = mapping
         contents = Contents.of_mapping(mapping)
         contents.check_supported()
-        self._links = _find_links(contents)
+        parameters = _parameters(contents)
+        # A Parameter follows its model. A tensor of a state_dict() does so only through their common storage.
+        self._borrowed = _aliased(contents) - parameters
+        self._is_watched = bool(self._borrowed) or 0 < len(parameters) < len(contents.names)
+        if contents.extras and self._borrowed and not parameters:
+            raise DevsafeError(
+                f"The mapping shares its tensors with a model, as a state_dict() does, but its extra state "
+                f"({some(list(contents.extras))}) is a copy that cannot follow that model. {_REMEDY}"
+            )
+        self.remember(contents)
+
+    def remember(self, contents: Contents) -> None:
+        """Take the entries' storages as they are now for the right ones."""
+        self._storages = [weakref.ref(tensor.untyped_storage()) for tensor in contents.tensors]
+        self._following = self._borrowed & _aliased(contents)
 
     def read(self) -> Contents:
         contents = Contents.of_mapping(self._mapping)
-        if self._links and (stale := self._stale(dict(zip(contents.names, contents.tensors, strict=True)))):
-            warn(
-                f"{len(stale)} of the mapping's tensors, such as {stale[0]}, no longer alias the model that "
-                "they came from: it has been moved, offloaded or given new tensors since. The weights that "
-                f"travel are not the model's. {self._remedy}"
-            )
+        if self._is_watched:
+            self._require_following(contents)
+            self.remember(contents)
         return contents
 
-    def _stale(self, tensors: dict[str, Tensor]) -> list[str]:
-        names = []
-        for link in self._links:
-            module, own = link.module(), _storage(tensors.get(link.name))
-            theirs = module is not None and _storage(_members(module).get(link.key))
-            if own == theirs:
-                link.storage = own
-            elif theirs and own == link.storage:
-                names.append(link.name)
-        return list(dict.fromkeys(names))
+    def _require_following(self, contents: Contents) -> None:
+        unmoved = set()
+        for name, tensor, storage in zip(contents.names, contents.tensors, self._storages, strict=False):
+            if storage() is tensor.untyped_storage():
+                unmoved.add(name)
+        parameters = _parameters(contents)
+        stale = unmoved - parameters - _aliased(contents)
+        # Moving a module gives all its parameters new storages, and replaces its buffers.
+        if not parameters or parameters & unmoved:
+            stale &= self._following
+        if stale:
+            raise DevsafeError(
+                f"The mapping no longer follows its model in {some(sorted(stale))}: the model has been moved, "
+                f"offloaded, given new tensors or deleted since. {_REMEDY}"
+            )
 
 
-def _find_links(contents: Contents) -> list[_Link]:
-    # A mapping does not say where it came from. The search is slow, so it needs a sign that there is a model.
-    if not any(isinstance(x, nn.Parameter) or storage_is_shared(x) for x in contents.tensors):
-        return []
-    names = {_storage(tensor): name for name, tensor in zip(contents.names, contents.tensors, strict=True)}
-    names.pop(0, None)
-    links = []
-    for found in gc.get_objects():
-        if issubclass(type(found), nn.Module):
-            for key, member in _members(found).items():
-                if (storage := _storage(member)) in names:
-                    links.append(_Link(names[storage], weakref.ref(found), key, storage))
-    return links
+def _parameters(contents: Contents) -> set[str]:
+    return {name for at, name in enumerate(contents.names) if isinstance(contents.whole(at), nn.Parameter)}
 
 
-def _members(module: nn.Module) -> dict[str, Any]:
-    try:
-        parameters, buffers, _ = module_tables(module)
-        return dict([*parameters.items(), *buffers.items()])
-    except (AttributeError, RuntimeError):  # It is still being built.
-        return {}
-
-
-def _storage(tensor: Tensor | None) -> int:
-    """The address of the tensor's storage, or 0 if it has none."""
-    if tensor is None:
-        return 0
-    if is_sharded(tensor):
-        tensor = local_tensor(tensor)
-    try:
-        return tensor.untyped_storage().data_ptr()
-    except (RuntimeError, ValueError):  # Sparse, lazy and wrapped tensors.
-        return 0
+def _aliased(contents: Contents) -> set[str]:
+    """The entries whose storage is used by a tensor outside the mapping."""
+    inside: dict[object, set[int]] = defaultdict(set)
+    storages = [tensor.untyped_storage() for tensor in contents.tensors]
+    for storage, tensor in zip(storages, contents.tensors, strict=True):
+        inside[storage] |= {id(tensor), id(base_of(tensor))}
+    pairs = zip(contents.names, storages, strict=True)
+    return {name for name, storage in pairs if storage_users(storage) > len(inside[storage])}

@@ -1,27 +1,20 @@
-"""Reads an nn.Module as `state_dict()` would, many times faster, and refuses what it could not deliver."""
+"""Reads an nn.Module as `state_dict()` does: a plain one from its tables, many times faster, and any other by
+that very call."""
 
-from itertools import chain, compress
-from typing import Any, NamedTuple
+from collections import OrderedDict
+from itertools import chain
+from operator import getitem
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from devsafe._core import _torch_private
-from devsafe._core._errors import DevsafeError, warn
-from devsafe._core.tensors._bytes import same_bits
-from devsafe._core.tensors._shards import is_sharded
-from devsafe._weights._state import EXTRA_KEY, GATHER, ORDINARY, WRAPPED, Contents, Extra, unwrapped
+from devsafe._core._errors import DevsafeError, some
+from devsafe._weights._state import EXTRA_KEY, GATHER, WRAPPED, Contents, Extra, unwrapped
 
-
-class _Outline(NamedTuple):
-    """What a tree's tables of parameters, buffers and children look like. It changes when the names do."""
-
-    sizes: list[int]
-    keys: list[str]
-    others: list[int]  # the ids of the entries that are no tensors
-    unsaved: list[frozenset[str]]
-    types: set[type]  # of the saved tensors
+_WRAPPERS_WITH_HOOKS = ("torch.distributed.fsdp.", "torch.distributed.algorithms._checkpoint.")
 
 
 class ModuleState:
@@ -30,127 +23,150 @@ class ModuleState:
     def __init__(self, root: nn.Module) -> None:
         self._root = root
         self._survey()
+        on_meta = [name for name, tensor in zip(self._names, self._tensors(), strict=True) if tensor.is_meta]
+        if on_meta:
+            raise DevsafeError(
+                f"{on_meta[0]} is on the meta device and has no memory. Call to_empty(device=...) on the module. "
+                f"That also empties its non-persistent buffers, which no sync fills: {some(self._unsaved)}. "
+                "Compute those again."
+            )
 
     def _survey(self) -> None:
-        self._outline = _Outline([], [], [], [], set())
+        self._outline: object = None
+        self.is_customised = False  # a hook or an override takes part in saving or loading
+        self.has_extra_state_above_children = False
+        self._has_wrapper_hooks = False
         self._names: list[str] = []
+        self._all_names: list[str] = []
+        self._unsaved: list[str] = []
         self._extras: dict[str, Extra] = {}
+        self._metadata: dict[str, Any] = {}
         self._modules: list[nn.Module] = []
-        # For each entry of each module's tables: whether it is a saved tensor, and whether it is no tensor.
-        self._is_saved: list[bool] = []
-        self._is_other: list[bool] = []
-        self._with_buffers: list[nn.Module] = []
+        self._adapters: dict[str, Any] = {}  # PEFT's layers, by their prefix
+        self._replicas: list[str] = []  # the prefixes at which DDP or DataParallel adds "module."
+        self._tables: list[dict[str, Any]] = []  # With `_keys_in_tables`, where each saved tensor is.
+        self._keys_in_tables: list[str] = []
         self._walk(self._root, "")
         self._attributes = list(map(vars, self._modules))
-        self._is_scripted = any(isinstance(module, torch.jit.ScriptModule) for module in self._modules)
-        self._hooks_seen = -1
-        self.is_customised = False  # whether state_dict() runs code other than nn.Module's
-        self._outline = self._look()[0]
+        self._outline = self._look()
 
     def _walk(self, module: nn.Module, prefix: str) -> None:
         if type(module).__name__ == "FullyShardedDataParallel":
             raise DevsafeError(f"{prefix[:-1] or 'The model'} is sharded by FSDP1. {GATHER}")
+        if isinstance(module, torch.jit.ScriptModule):  # Its tables are in C++.
+            self.is_customised = True
+            return
         self._modules.append(module)
+        self._metadata[prefix[:-1]] = {"version": _torch_private.module_version(module)}
         parameters, buffers, children = _torch_private.module_tables(module)
-        if len(buffers):
-            self._with_buffers.append(module)
         unsaved = _torch_private.unsaved_buffers(module)
-        for key, value in chain(parameters.items(), buffers.items()):
-            self._is_saved.append(value is not None and key not in unsaved)
-            self._is_other.append(value is None)
-            if self._is_saved[-1]:
-                self._names.append(prefix + key)
-        self._is_saved += [False] * len(children)
-        self._is_other += [True] * len(children)
-        if type(module).get_extra_state is not nn.Module.get_extra_state:
-            self._extras[prefix + EXTRA_KEY] = Extra(module.get_extra_state, module.set_extra_state)
-        replicated = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        self._unsaved += [prefix + key for key in unsaved]
+        for table in (parameters, buffers):
+            for key, value in table.items():
+                if value is not None and key not in unsaved:
+                    self._tables.append(table)
+                    self._keys_in_tables.append(key)
+                    self._names.append(prefix + key)
+                    self._all_names.append(prefix + key)
+        self._note_customs(module, prefix)
+        is_replica = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        if is_replica:
+            self._replicas.append(prefix)
         for key, child in children.items():
             if child is None:
                 continue
-            if replicated or key in WRAPPED:
+            if is_replica or key in WRAPPED:
                 self._walk(child, prefix)
             else:
                 self._walk(child, f"{prefix}{key}.")
 
-    def _look(self) -> tuple[_Outline, list[Tensor]]:
-        """The outline of the tree as it is now, and its saved tensors."""
+    def _note_customs(self, module: nn.Module, prefix: str) -> None:
+        for hook in _torch_private.state_hooks(module):
+            # Those of FSDP2 only reshard, and those of activation checkpointing only hide its wrapper.
+            if str(getattr(hook, "__module__", "")).startswith(_WRAPPERS_WITH_HOOKS):
+                self._has_wrapper_hooks = True
+            else:
+                self.is_customised = True
+        gets = type(module).get_extra_state is not nn.Module.get_extra_state
+        sets = type(module).set_extra_state is not nn.Module.set_extra_state
+        if gets != sets or _torch_private.overrides_state_methods(module):
+            self.is_customised = True
+        if gets:
+            self._extras[prefix + EXTRA_KEY] = Extra(module.get_extra_state, module.set_extra_state)
+            self._all_names.append(prefix + EXTRA_KEY)
+            self.has_extra_state_above_children |= any(True for _ in module.children())
+        if hasattr(type(module), "merged_adapters"):
+            self._adapters[prefix] = module
+
+    def _look(self) -> object:
+        """A value that changes when the names in the tree do, or the way in which it is saved."""
         tables = list(chain.from_iterable(map(_torch_private.tables_in_vars, self._attributes)))
-        sizes = list(map(len, tables))
-        filled = list(compress(tables, sizes))
-        if self._is_scripted:  # TorchScript's tables are no dicts.
-            filled = [dict(table.items()) for table in filled]
-        keys = list(chain.from_iterable(filled))
+        filled = list(filter(None, tables))
         values = [value for table in filled for value in table.values()]
-        tensors = list(compress(values, self._is_saved))
-        others = list(map(id, compress(values, self._is_other)))
-        unsaved = list(map(frozenset, map(_torch_private.unsaved_buffers, self._with_buffers)))
-        return _Outline(sizes, keys, others, unsaved, set(map(type, tensors))), tensors
+        return (
+            RemovableHandle.next_id,  # torch numbers all hooks.
+            list(map(len, self._attributes)),  # An override on an instance adds an attribute.
+            list(map(id, filled)),
+            list(chain.from_iterable(filled)),
+            list(map(type, values)),
+            [id(value) for value in values if isinstance(value, nn.Module)],
+            list(chain.from_iterable(map(_torch_private.unsaved_buffers, self._modules))),
+        )
 
     def _tensors(self) -> list[Tensor]:
-        outline, tensors = self._look()
-        if outline != self._outline:
+        if self._look() != self._outline:
             self._survey()
-            tensors = self._look()[1]
-        return tensors
+        return list(map(getitem, self._tables, self._keys_in_tables))
 
     def read(self) -> Contents:
         tensors = self._tensors()
-        # torch numbers all hooks, so the modules need no search for them unless one has been added somewhere.
-        if self._hooks_seen != (hooks := RemovableHandle.next_id):
-            self.is_customised = any(map(_torch_private.shapes_its_state_dict, self._modules))
-            self._hooks_seen = hooks
+        for prefix, layer in self._adapters.items():
+            if layer.merged_adapters:
+                raise DevsafeError(
+                    f"{prefix[:-1]} has an adapter merged into its base weights, and a state dict does not "
+                    "record that. Call unmerge_adapter() before the sync, and merge again after it."
+                )
         if self.is_customised:
-            # Hooks may change the tree. FSDP2's puts back the shards that a forward pass has left gathered.
-            saved = self._root.state_dict(keep_vars=True)
+            return self._read_state_dict()
+        if self._has_wrapper_hooks:
+            self._root.state_dict(
+                keep_vars=True
+            )  # FSDP2 puts back the shards that a forward pass has gathered.
             tensors = self._tensors()
-            _check_complete(saved, dict(zip(self._names, tensors, strict=True)), self._extras)
-        if self._outline.types <= ORDINARY:
-            return Contents(self._names, tensors, self._extras, {})
-        return Contents.of(self._names, tensors, self._extras)
+        contents = Contents(self._names, tensors, self._extras, self._all_names, self._metadata)
+        contents.find_shards()
+        return contents
 
-    def warn_of_load_hooks(self) -> None:
-        hooks = chain.from_iterable(map(_torch_private.hooks_after_loading, self._modules))
-        # torch's own hooks, such as FSDP's, only repair what load_state_dict itself disturbs.
-        if any(not getattr(hook, "__module__", "").startswith("torch.") for hook in hooks):
-            warn(
-                "The target has a load_state_dict post-hook, which pull() does not run, so whatever the hook "
-                "derives from the weights goes stale. Refresh that after each pull, or subscribe with "
-                "`lambda weights: model.load_state_dict(dict(weights))` as the target."
-            )
+    def _read_state_dict(self) -> Contents:
+        state = self._root.state_dict()
+        self._keys = {self._name_of(key): key for key in state}
+        metadata = _torch_private.metadata_of(state)
+        self._paths = {path: self._name_of(f"{path}.")[:-1] for path in metadata}
+        entries: dict[str, Tensor | Extra] = {}
+        for name, key in self._keys.items():
+            if isinstance(state[key], Tensor) and not key.endswith(EXTRA_KEY):
+                entries[name] = state[key]
+            else:
+                entries[name] = Extra.at(state, key)
+        return Contents.of(entries, {name: metadata[path] for path, name in self._paths.items()})
 
-
-def _check_complete(saved: dict[str, Any], held: dict[str, Tensor], extras: dict[str, Extra]) -> None:
-    """Refuse a module that saves state which lives elsewhere, such as packed quantized weights."""
-    known = set(map(id, held.values()))
-    strangers = {key: value for key, value in saved.items() if value is not None and id(value) not in known}
-    if not strangers:
-        return
-    addresses = {_address(tensor) for tensor in held.values()} - {0}
-    # Wrappers rename keys, so extra state is matched by its count.
-    extras_travel = sum(key.endswith(EXTRA_KEY) for key in saved) <= len(extras)
-    for key, value in strangers.items():
+    def _name_of(self, key: str) -> str:
+        """A key of the state dict, without what wrappers have added."""
         name = unwrapped(key)
-        if key.endswith(EXTRA_KEY) and extras_travel:
-            continue
-        if isinstance(value, Tensor) and (_address(value) in addresses or _is_copy(value, held.get(name))):
-            continue
-        raise DevsafeError(
-            f"{key} is in state_dict() but is no parameter, buffer or extra state, so it would go stale. "
-            "Register it as a buffer, return it from get_extra_state, or pass a mapping of the tensors to sync."
-        )
+        for prefix in self._replicas:
+            if name.startswith(f"{prefix}module."):
+                name = prefix + name.removeprefix(f"{prefix}module.")
+        return name
 
-
-def _address(tensor: Tensor) -> int:
-    if is_sharded(tensor):
-        tensor = _torch_private.local_tensor(tensor)
-    if tensor.layout is not torch.strided or nn.parameter.is_lazy(tensor):
-        return 0
-    return tensor.data_ptr()
-
-
-def _is_copy(saved: Tensor, held: Tensor | None) -> bool:
-    """Whether a hook has only cloned, moved or cast a tensor that travels anyway."""
-    if held is None or saved.shape != held.shape:
-        return False
-    return is_sharded(held) or same_bits(saved, held.detach().to(saved.dtype))
+    def load(self, values: dict[str, Any], metadata: dict[str, Any], *, strict: bool) -> None:
+        """`load_state_dict`, given values and metadata under the names that `read` uses."""
+        if not self.is_customised:
+            self._read_state_dict()
+        state = OrderedDict((key, values[name]) for name, key in self._keys.items() if name in values)
+        known = {path: metadata[name] for path, name in self._paths.items() if name in metadata}
+        _torch_private.set_metadata(state, known)
+        # Some overrides take the state dict alone.
+        if strict:
+            self._root.load_state_dict(state)
+        else:
+            self._root.load_state_dict(state, strict=False)

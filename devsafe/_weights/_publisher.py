@@ -1,20 +1,21 @@
 """The trainer's side of a weight sync."""
 
-import operator
 import os
 import secrets
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn, Self
 
 import torch
 
-from devsafe._core._errors import DevsafeError, SharedMemoryError, StagingWarning, warn
+from devsafe._core._errors import DevsafeError, StagingWarning, warn
 from devsafe._ipc._cards import SendersCard
-from devsafe._ipc._probe import probe_ipc
+from devsafe._ipc._handles import ExportError
+from devsafe._weights._call_lock import CallLock
 from devsafe._weights._channel import whole_number
+from devsafe._weights._ranks import reporting_failure
 from devsafe._weights._sharded import ShardedWriter
 from devsafe._weights._source import Producer, Source, Weights
-from devsafe._weights._turns import Turns
 from devsafe._weights._writer import Writer
 
 _TRANSPORTS = ("host", "ipc", "auto")
@@ -23,13 +24,19 @@ _TRANSPORTS = ("host", "ipc", "auto")
 class WeightPublisher:
     """Offers versions of `source` to every `WeightSubscriber` on this machine that knows `name`.
 
-    source: an nn.Module, a mapping of tensors, a TensorDict, or a function that gives a mapping or
-        (name, tensor) pairs. Its keys, shapes and dtypes are fixed now. If it holds DTensors, as an FSDP2
-        model does, every rank of their mesh makes the publisher and calls `publish`.
-    dtype: the type in which floating-point tensors travel.
-    transport: "host" (shared memory), "ipc" (the source's card) or "auto" (the card, where that works).
+    A version is what `source.state_dict()` holds at the moment of `publish`.
 
-    A module sends what its state_dict() holds, so not its non-persistent buffers.
+    Args:
+        source: an nn.Module, a mapping of tensors, a TensorDict, or a function that gives a mapping or
+            (name, tensor) pairs. Its keys, shapes and dtypes are fixed now. If it holds DTensors, as an FSDP2
+            model does, every rank of their mesh makes the publisher and calls `publish`.
+        name: by default a random one.
+        dtype: the type in which floating-point tensors travel.
+        transport: "host" (shared memory), "ipc" (the source's GPU) or "auto" (the GPU, where that works).
+
+    Raises:
+        SharedMemoryError: there is no room for two versions.
+        DevsafeError: the name is taken, or the source holds something that cannot travel.
     """
 
     def __init__(
@@ -45,40 +52,35 @@ class WeightPublisher:
         if transport not in _TRANSPORTS:
             raise ValueError(f"transport is {transport!r}. It must be one of {str(_TRANSPORTS)[1:-1]}.")
         self._name = secrets.token_hex(8) if name is None else name
-        self._source, self._pid = Source(source, dtype), os.getpid()
-        writer: Writer | ShardedWriter | None = self._open_on_card(transport)
-        self._transport = "ipc" if writer else "host"
+        self._pid = os.getpid()
+        with reporting_failure():
+            self._source = Source(source, dtype)
+        self._writer: Writer | ShardedWriter
+        on_card = self._open_on_card(transport)
+        self._transport = "ipc" if on_card else "host"
         if self._source.shardings:
-            writer = ShardedWriter(name, self._source)
-            self._name = writer.name
-        writer = writer or Writer(self._name, self._source.manifest)
-        self._turns = Turns(writer, operator.methodcaller("close"), f"Publisher {self._name!r}")
+            self._writer = ShardedWriter(name, self._source)
+            self._name = self._writer.name
+        else:
+            self._writer = on_card or Writer(self._name, self._source.manifest)
+        self._calls = CallLock(f"Publisher {self._name!r}")
 
     def _open_on_card(self, transport: str) -> Writer | None:
-        """A writer whose versions are on the source's card, if that is wanted and possible."""
+        """A writer whose versions are on the source's GPU, if that is wanted and possible."""
         if transport == "host" or not self._source.bytes_on_cards:
             return None
         ((card, _),) = self._source.bytes_on_cards.most_common(1)
-        if self._source.shardings:
-            obstacle = "the source is sharded, and no card should hold a whole version"
-        elif not (verdict := probe_ipc(card)).works:
-            obstacle = verdict.reason
-        else:
-            try:
-                return Writer(self._name, replace(self._source.manifest, card=SendersCard.of(card)))
-            except SharedMemoryError:
-                if transport == "ipc":
-                    raise
-                obstacle = f"{card} has no room for two versions"
-        if transport == "ipc":
-            raise DevsafeError(
-                f'Versions cannot stay on the card: {obstacle}. Use transport="host" or "auto".'
-            )
-        warn(
-            f'Weights travel through the host: {obstacle}. Pass transport="host" to silence this.',
-            StagingWarning,
-        )
-        return None
+        try:
+            if self._source.shardings:
+                raise ExportError(
+                    'The source is sharded, and no GPU should hold a whole version. Use transport="host".'
+                )
+            return Writer(self._name, replace(self._source.manifest, card=SendersCard.of(card)))
+        except ExportError as error:
+            if transport == "ipc":
+                raise
+            warn(f"Weights travel through the host. {error}", StagingWarning)
+            return None
 
     @property
     def name(self) -> str:
@@ -98,11 +100,11 @@ class WeightPublisher:
         if self._pid != os.getpid():
             raise DevsafeError("This publisher belongs to the parent process. Make a new one in the child.")
         asked = whole_number(version, "version")
-        return self._turns.take(lambda writer: writer.write(self._source.prepare, asked))
+        return self._calls.run(partial(self._writer.write, self._source.prepare, asked))
 
     def close(self) -> None:
         """Give up the name and the memory. Subscribers can still pull the last version, then get PeerGoneError."""
-        self._turns.close()
+        self._calls.close(self._writer.close)
 
     def __enter__(self) -> Self:
         return self

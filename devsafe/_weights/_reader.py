@@ -3,13 +3,12 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable
 
 from devsafe._core._errors import DevsafeError, PeerGoneError, SharedMemoryError
-from devsafe._ipc import _handles, _regions
+from devsafe._ipc import _regions
 from devsafe._ipc._regions import Region
 from devsafe._weights import _channel
-from devsafe._weights._channel import APPENDED, FORMAT, PULLED, RETIRED, SLOT, VERSION, Head, Slot
+from devsafe._weights._channel import APPENDED, FORMAT, RETIRED, SLOT, VERSION, Head, Slot
 
 _LIVENESS_SECONDS = 0.25
 # The number under which a reader knows the last version that has been appended to the head.
@@ -36,16 +35,11 @@ class Reader:
             )
         self.manifest = _channel.read_manifest(head)
         if self.manifest.card:
-            _handles.locate(self.manifest.card)
+            self.manifest.card.locate()
         head.attach_slots(self._slots, self.manifest.card)
 
-    def pin_from(
-        self, least: int, timeout: float | None, get_ready: Callable[[], object] = bool
-    ) -> Slot | None:
-        """Wait for version `least` or a later one, and pin it. The caller must call `unpin`, come what may.
-
-        `get_ready` is called when a version has been begun.
-        """
+    def pin_from(self, least: int, timeout: float | None) -> Slot | None:
+        """Wait for version `least` or a later one, and pin it. The caller must call `unpin`, come what may."""
         head, deadline = self._head, _deadline(timeout)
         while not self._stopped:
             seen = head.words[VERSION]
@@ -60,20 +54,26 @@ class Reader:
             if head.words[VERSION] == seen:
                 if left <= 0:
                     break
-                is_woken = head.region.wait(seen, min(left, _LIVENESS_SECONDS))
-                if is_woken and head.words[VERSION] == seen:
-                    get_ready()
+                head.region.wait(seen, min(left, _LIVENESS_SECONDS))
         return None
 
     def _pin_latest(self, least: int) -> Slot | None:
         slot = self._latest()
         # The appended version is never rewritten, and its file may still be under the writer's lock.
         if slot and (self._is_appended(slot) or slot.region.try_lock(exclusive=False)):
-            if slot.version >= least and self.is_readable(slot):
-                slot.words[PULLED] = True
+            if slot.version >= least and self._opens(slot):
                 return slot
             slot.region.unlock()
         return None
+
+    def _opens(self, slot: Slot) -> bool:
+        """Open a pinned slot now, so that a writer's death is not taken for another fault later."""
+        try:
+            return self.is_readable(slot) and slot.buffer is not None
+        except DevsafeError:
+            if self.is_readable(slot):
+                raise
+            return False
 
     def _latest(self) -> Slot | None:
         head = self._head
@@ -103,12 +103,16 @@ class Reader:
 
     def pin_again(self, version: int) -> Slot | None:
         """Pin `version` if its slot has not been reused. The caller must call `unpin`."""
+        if not version:
+            return None
         last = self._head.words[APPENDED] and self._latest()
         if last and last.version == version:
             return last
+        if not any(slot.version == version for slot in self._slots.values()):
+            self._head.attach_slots(self._slots, self.manifest.card)
         for slot in self._slots.values():
             pinned = slot.version == version and slot.region.try_lock(exclusive=False)
-            if pinned and slot.version == version and self.is_readable(slot):
+            if pinned and slot.version == version and self._opens(slot):
                 return slot
         return None
 
@@ -118,7 +122,7 @@ class Reader:
 
     def forget_before(self, version: int) -> None:
         """Let go of an ended writer's memory, so that its successor has room."""
-        _channel.bury_the_dead()
+        _channel.remove_dead_publishers()
         self._drop([n for n, slot in self._slots.items() if slot.card or slot.version < max(version, 1)])
 
     def _drop(self, numbers: list[int]) -> None:
@@ -130,19 +134,23 @@ class Reader:
     def stop(self) -> None:
         """End a wait in another thread, and any later one."""
         self._stopped = True
-        self._head.region.wake()
+        if head := vars(self).get("_head"):
+            head.region.wake()
 
     def close(self) -> None:
+        if "_head" not in vars(self):
+            return
         self._drop(list(self._slots))
         # On Windows, a writer that has ended could not remove the files that this reader had mapped.
         if not self._head.region.owner_alive():
             with contextlib.suppress(SharedMemoryError):
-                _channel.bury_the_dead()
+                _channel.remove_dead_publishers()
         self._head.region.close()
+        del self._head  # and so its mapping
 
 
 def _open_head(name: str) -> Head | None:
-    for found in _regions.find(name):
+    for found in _regions.find(_channel.stem_of(name)):
         with contextlib.suppress(PeerGoneError):
             head = Head(Region(found))
             if head.words[FORMAT]:

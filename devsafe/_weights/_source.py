@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,14 +11,14 @@ from torch import nn
 
 from devsafe._core._backend import is_card, wait_for_cards
 from devsafe._core.tensors._copier import Copier, Route
-from devsafe._core.tensors._layout import Box
+from devsafe._core.tensors._layout import Box, Extent
 from devsafe._core.tensors._shards import Sharding
 from devsafe._weights import _extra_state
 from devsafe._weights._channel import Slot
 from devsafe._weights._manifest import Manifest, misfits, missing, refuse, unexpected
 from devsafe._weights._mappings import MappingState
 from devsafe._weights._modules import ModuleState
-from devsafe._weights._state import Contents, Fingerprint, repeated
+from devsafe._weights._state import Contents, Whereabouts, repeated
 from devsafe._weights._writer import Fill
 
 Weights = nn.Module | Mapping[str, Any]
@@ -30,9 +30,10 @@ class Source:
 
     def __init__(self, root: Weights | Producer, dtype: torch.dtype | None) -> None:
         self._dtype = dtype
-        self._read = _reader_of(root)
-        self._planned: tuple[Fingerprint, list[Route]] | None = None
+        self._read = reader_of(root)
+        self._planned: tuple[Whereabouts, list[Route]] | None = None
         self._copier: Copier | None = None
+        self._dumped: tuple[dict[str, Any], bytes] | None = None  # the last metadata that came alone
         self.manifest = Manifest()
         self.shardings: dict[str, Sharding] = {}
         self.bytes_on_cards: Counter[torch.device] = Counter()
@@ -54,7 +55,7 @@ class Source:
                 raise repeated(name)
         if contents.extras:
             wait_for_cards()
-            _extra_state.dump(contents.extra_values())
+            _extra_state.dump(contents.extra_values(), {})
         self.manifest.add(contents, self._dtype)
         for position, tensor in contents.sharded.items():
             self.shardings[contents.names[position]] = Sharding.of(tensor)
@@ -72,13 +73,28 @@ class Source:
         if not (self._planned and self._planned[0].matches(contents)):
             self._planned = self._copier = None
             routes = self._routes(contents, set(), unheld=self.manifest.unheld(contents.all_names))
-            self._planned = Fingerprint(contents), routes
-        return partial(self._write_all, contents, _extra_state.dump(contents.extra_values()))
+            self._planned = Whereabouts(contents), routes
+        return partial(self._write_all, contents, self._dump(contents))
+
+    def _dump(self, contents: Contents) -> bytes:
+        if contents.extras:
+            return _extra_state.dump(contents.extra_values(), contents.metadata)
+        # It seldom changes, and saving it takes longer than publishing a small model.
+        if self._dumped is None or self._dumped[0] != contents.metadata:
+            self._dumped = contents.metadata, _extra_state.dump({}, contents.metadata)
+        return self._dumped[1]
+
+    @cached_property
+    def _extents(self) -> list[Extent]:
+        """What this process writes of a version."""
+        if self.duties is None:
+            return list(self.manifest.extents.values())
+        return [self.manifest.extents[name].part(box) for name, box in self.duties.items()]
 
     def _write_all(self, contents: Contents, extra: bytes, slot: Slot) -> bytes:
         assert self._planned
         self._copier = self._copier or Copier(self._planned[1], contents.tensors, slot.buffer.device)
-        slot.register(self._copier.bulk_card)
+        slot.register(self._copier.bulk_card, self._extents)
         self._copier.pack(contents.tensors, slot.buffer)
         return extra
 
@@ -89,12 +105,12 @@ class Source:
         for contents in stream:
             wait_for_cards()
             copier = Copier(self._routes(contents, written, unheld=[]), contents.tensors, slot.buffer.device)
-            slot.register(copier.bulk_card)
+            slot.register(copier.bulk_card, self._extents)
             copier.pack(contents.tensors, slot.buffer)
             extras |= deepcopy(contents.extra_values())
             del contents
         self._refuse(unexpected(self.manifest.unheld({*written, *extras})))
-        return _extra_state.dump(extras)
+        return _extra_state.dump(extras, {})
 
     def _routes(self, contents: Contents, written: set[str], unheld: list[str]) -> list[Route]:
         """Where each tensor goes. Its name joins `written`."""
@@ -123,15 +139,16 @@ class Source:
         refuse(
             "The publisher's source has changed its layout, so nothing was published:",
             problems,
-            "Make a new WeightPublisher for the new layout.",
+            "If a forward pass has left an FSDP2 root gathered, call its reshard(), or take the tensors from "
+            "state_dict(). For a new layout, make a new WeightPublisher.",
         )
 
 
-def _reader_of(root: Weights | Producer) -> Callable[[], Contents | Iterator[Contents]]:
+def reader_of(root: Weights | Producer) -> Callable[[], Contents | Iterator[Contents]]:
+    if isinstance(root, Mapping):
+        return MappingState(root).read
     if isinstance(root, nn.Module):
         return ModuleState(root).read
-    if isinstance(root, Mapping):
-        return MappingState(root, "Pass the module, or a function such as `model.state_dict`.").read
     if callable(root):
         return partial(_call, root)
     raise TypeError(

@@ -1,6 +1,7 @@
-"""The tensors and the extra state that a mapping, or any other source or target, holds at one moment."""
+"""The tensors and the extra state that a source or a target holds at one moment."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from operator import getitem, setitem
 from typing import Any, NamedTuple
@@ -10,14 +11,14 @@ from torch import Tensor, nn
 
 from devsafe._core._backend import is_tiled
 from devsafe._core._errors import DevsafeError
-from devsafe._core._torch_private import is_wrapper_tensor, layout_guard, local_tensor
+from devsafe._core._torch_private import is_wrapper_tensor, layout_guard, local_tensor, metadata_of
+from devsafe._core.tensors._freed import is_freed
 from devsafe._core.tensors._layout import Box
 from devsafe._core.tensors._shards import Sharding, is_sharded
 
 EXTRA_KEY = "_extra_state"
 # The children through which torch.compile and activation checkpointing hold a module.
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
-ORDINARY = frozenset({Tensor, nn.Parameter})
 GATHER = (
     "Give the publisher a function that returns the full tensors, as your framework's full state dict "
     "does. It is called once when the publisher is made, and once for each version."
@@ -25,40 +26,55 @@ GATHER = (
 
 
 class Extra(NamedTuple):
+    """An entry that travels as a pickle: extra state, or anything else in a state dict that is no tensor."""
+
     get: Callable[[], Any]
     set: Callable[[Any], None]
 
+    @classmethod
+    def at(cls, mapping: Any, key: Any) -> "Extra":
+        return cls(partial(getitem, mapping, key), partial(setitem, mapping, key))
 
-class Contents(NamedTuple):
+
+@dataclass(slots=True)
+class Contents:
     names: list[str]
     tensors: list[Tensor]  # one for each name; for a DTensor, this rank's shard
     extras: dict[str, Extra]
-    sharded: dict[int, Tensor]  # the DTensors themselves, by position
+    all_names: list[str]  # of the tensors and the extras, in the order of state_dict()
+    metadata: dict[str, Any]  # each module's, as in a state dict
+    sharded: dict[int, Tensor] = field(default_factory=dict)  # the DTensors themselves, by position
 
     @classmethod
-    def of(cls, names: list[str], tensors: list[Tensor], extras: dict[str, Extra]) -> "Contents":
-        sharded = {}
-        if not set(map(type, tensors)) <= ORDINARY:
-            sharded = {position: tensor for position, tensor in enumerate(tensors) if is_sharded(tensor)}
-        for position, tensor in sharded.items():
-            tensors[position] = local_tensor(tensor)
-        return cls(names, tensors, extras, sharded)
+    def of(cls, entries: dict[str, Tensor | Extra], metadata: dict[str, Any]) -> "Contents":
+        contents = cls([], [], {}, list(entries), metadata)
+        for name, entry in entries.items():
+            if isinstance(entry, Extra):
+                contents.extras[name] = entry
+            else:
+                contents.names.append(name)
+                contents.tensors.append(entry)
+        contents.find_shards()
+        return contents
 
     @classmethod
     def of_mapping(cls, mapping: Mapping[Any, Any]) -> "Contents":
-        tensors: dict[str, Tensor] = {}
-        extras: dict[str, Extra] = {}
-        _walk(mapping, "", tensors, extras)
-        return cls.of(list(tensors), list(tensors.values()), extras)
+        entries: dict[str, Tensor | Extra] = {}
+        _flatten(mapping, "", entries)
+        metadata = {unwrapped(f"{path}.")[:-1]: notes for path, notes in metadata_of(mapping).items()}
+        return cls.of(entries, metadata)
 
-    @property
-    def all_names(self) -> list[str]:
-        """Those of the tensors and of the extra state."""
-        return [*self.names, *self.extras]
+    def find_shards(self) -> None:
+        if set(map(type, self.tensors)) <= {Tensor, nn.Parameter}:
+            return
+        for position, tensor in enumerate(self.tensors):
+            if is_sharded(tensor):
+                self.sharded[position] = tensor
+                self.tensors[position] = local_tensor(tensor)
 
-    def shape(self, position: int) -> torch.Size:
-        """That of the whole tensor."""
-        return self.sharded.get(position, self.tensors[position]).shape
+    def whole(self, position: int) -> Tensor:
+        """The tensor as the model holds it."""
+        return self.sharded.get(position, self.tensors[position])
 
     def box(self, position: int) -> Box | None:
         """The part of the whole tensor that is held here. None if it is not sharded."""
@@ -71,21 +87,22 @@ class Contents(NamedTuple):
 
     def check_supported(self) -> None:
         for name, tensor in zip(self.names, self.tensors, strict=True):
-            if problem := _unsupported(tensor):
-                raise DevsafeError(f"{name} {problem}")
+            _check_supported(name, tensor)
 
 
-def _walk(mapping: Any, prefix: str, tensors: dict[str, Tensor], extras: dict[str, Extra]) -> None:
+def _flatten(mapping: Any, prefix: str, entries: dict[str, Tensor | Extra]) -> None:
     for key, value in mapping.items():
         name = unwrapped(f"{prefix}{key}")
-        if name in tensors:
+        if name in entries:
             raise repeated(name)
         if name.endswith(EXTRA_KEY):
-            extras[name] = Extra(partial(getitem, mapping, key), partial(setitem, mapping, key))
+            entries[name] = Extra.at(mapping, key)
         elif isinstance(value, Tensor):
-            tensors[name] = value
+            entries[name] = value
         elif isinstance(value, Mapping):
-            _walk(value, name + ".", tensors, extras)
+            _flatten(value, name + ".", entries)
+        elif isinstance(value, nn.Module):
+            raise TypeError(f"{name} is a module. To sync several together, put them in an nn.ModuleDict.")
         elif value is not None:
             raise TypeError(
                 f"{name} is a {type(value).__name__}. Make it a tensor, or end its key with {EXTRA_KEY!r}."
@@ -102,38 +119,42 @@ def unwrapped(name: str) -> str:
     return name
 
 
-def _unsupported(tensor: Tensor) -> str | None:
+def _check_supported(name: str, tensor: Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
-        return "is not initialised. Run one forward pass first."
+        raise DevsafeError(f"{name} is not initialised. Run one forward pass first.")
     if is_wrapper_tensor(tensor) or hasattr(tensor, "ds_id"):
-        return f"is a sharded or wrapped tensor ({type(tensor).__name__}). {GATHER}"
+        raise DevsafeError(f"{name} is a sharded or wrapped tensor ({type(tensor).__name__}). {GATHER}")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        return "is sparse, nested or quantized. Keep its dense parts as buffers, or make it extra state."
+        raise DevsafeError(
+            f"{name} is sparse, nested or quantized. Keep its dense parts as buffers, or make it extra state."
+        )
     if is_tiled(tensor):
-        return (
-            "is in one of Ascend's tiled formats, such as FRACTAL_NZ, which cannot be copied as bytes. Convert it "
-            "with `tensor.data = torch_npu.npu_format_cast(tensor.data, 2)`, or turn NZ weights off in the engine."
+        raise DevsafeError(
+            f"{name} is in one of Ascend's tiled formats, such as FRACTAL_NZ, which cannot be copied as bytes. "
+            "Convert it with `tensor.data = torch_npu.npu_format_cast(tensor.data, 2)`, or turn NZ weights off "
+            "in the engine."
         )
     if tensor.is_meta:
-        return "is on the meta device and has no memory. Call to_empty(device=...) on the module first."
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
-        return "has had its memory freed, as sharding and offloading do. Bring it back first."
-    return None
+        raise DevsafeError(f"{name} is on the meta device and has no memory. Build it on a real device.")
+    if is_freed(tensor):
+        raise DevsafeError(
+            f"{name} has had its memory freed, as sharding and offloading do. Bring it back first."
+        )
 
 
-class Fingerprint:
+class Whereabouts:
     """Tells when a name has changed, or a tensor has been given other memory or another view of it."""
 
     def __init__(self, contents: Contents) -> None:
-        self._names, self._extras = contents.names, set(contents.extras)
+        self._names = contents.all_names
         self._shardings = list(map(Sharding.of, contents.sharded.values()))
         self._same_layout = layout_guard(contents.tensors)
         self._addresses = list(map(Tensor.data_ptr, contents.tensors))
 
     def matches(self, contents: Contents) -> bool:
         return (
-            (contents.names is self._names or contents.names == self._names)
-            and contents.extras.keys() == self._extras
+            contents.all_names == self._names
+            and len(contents.tensors) == len(self._addresses)
             and self._same_layout(*contents.tensors)
             and list(map(Tensor.data_ptr, contents.tensors)) == self._addresses
             and list(map(Sharding.of, contents.sharded.values())) == self._shardings

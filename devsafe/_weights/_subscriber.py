@@ -1,5 +1,6 @@
 """The worker's side of a weight sync."""
 
+import contextlib
 import mmap
 from collections.abc import Mapping
 from functools import partial
@@ -11,28 +12,35 @@ from torch import nn
 from devsafe._core._errors import DevsafeError, PeerGoneError
 from devsafe._core.tensors._layout import Extent
 from devsafe._ipc import _system
+from devsafe._weights._call_lock import CallLock
 from devsafe._weights._channel import STAMP, STAMP_BYTES, Slot, whole_number
 from devsafe._weights._loaders import FunctionTarget, Loader
 from devsafe._weights._manifest import refuse
+from devsafe._weights._ranks import Ranks, mesh_ranks, reporting_failure
 from devsafe._weights._reader import Reader
 from devsafe._weights._source import Weights
-from devsafe._weights._targets import TensorTarget
-from devsafe._weights._turns import Turns
+from devsafe._weights._targets import HalfWrittenError, TensorTarget
 
 
 class WeightSubscriber:
     """Keeps `target` up to date with the `WeightPublisher` called `name`.
 
-    target: an nn.Module, a mapping of tensors or a TensorDict, which is updated in place; a DTensor in it takes
-        its own slice. Or a function, which each pull calls with an iterator of (name, tensor) pairs.
-    copy: if False, CPU tensors point at the shared version and are not copied.
-    keep: the version held stays in shared memory, so that `verify` works however far the publisher runs ahead.
-    timeout: how long to wait for the publisher to start; None is for ever.
-    strict: if False, names that only one side has are left alone, with a warning that lists them.
-    cast: convert floats to each target tensor's dtype.
+    A pull does what `target.load_state_dict(source.state_dict())` would have done when the version was published.
 
-    A pull writes what state_dict() holds and nothing else. Non-persistent buffers stay as they are,
-    load_state_dict hooks do not run, and an adapter that has been merged into its base weights is not merged again.
+    Args:
+        name: the publisher's.
+        target: an nn.Module, a mapping of tensors or a TensorDict, which is updated in place. Or a function,
+            which each pull calls with an iterator of (name, tensor) pairs. If it holds DTensors, every rank of
+            their mesh makes the subscriber and calls `pull`, and all get one version.
+        copy: if False, CPU tensors point at the shared version and are not copied.
+        keep: the version held stays in shared memory, so that `verify` works however far the publisher runs ahead.
+        timeout: how long to wait for the publisher to start; None is for ever.
+        strict: if False, names that only one side has are left alone, with a warning that lists them.
+        cast: convert floats to each target tensor's dtype.
+
+    Raises:
+        PeerGoneError: no such publisher started in time.
+        WeightMismatchError: the target's names, shapes or dtypes are not the publisher's.
     """
 
     def __init__(
@@ -47,10 +55,15 @@ class WeightSubscriber:
         cast: bool = False,
     ) -> None:
         self._name, self._keep = name, keep
-        self._lease: mmap.mmap | None = None  # pins the version held, with `keep`
+        self._leases: dict[int, mmap.mmap] = {}  # With `keep`, these pin their versions.
+        self._calls = CallLock(f"This subscriber to {name!r}")
         self._target: TensorTarget | FunctionTarget
+        self._ranks: Ranks | None = None
         if isinstance(target, nn.Module | Mapping):
-            self._target = TensorTarget(target, copy=copy, strict=strict, cast=cast)
+            with reporting_failure():
+                self._target = TensorTarget(target, copy=copy, strict=strict, cast=cast)
+            if self._target.shardings:
+                self._ranks = Ranks(mesh_ranks(self._target.shardings))
         elif callable(target):
             self._target = FunctionTarget(target, strict=strict)
         else:
@@ -58,11 +71,16 @@ class WeightSubscriber:
                 "Expected an nn.Module, a mapping of tensors, a TensorDict or a function that takes tensors, "
                 f"not {type(target).__name__}."
             )
-        reader = Reader(name, timeout)
-        self._manifest = MappingProxyType(reader.manifest.extents)
-        self._target.follow(name, reader.manifest)
-        self._turns = Turns(reader, Reader.close, f"This subscriber to {name!r}")
+        if self._ranks:
+            self._ranks.together(partial(self._join, timeout))
+        else:
+            self._join(timeout)
         _system.after_fork(self._after_fork)
+
+    def _join(self, timeout: float | None) -> None:
+        reader = Reader(self._name, timeout)
+        self._target.follow(self._name, reader.manifest)
+        self._reader = reader
 
     @property
     def version(self) -> int:
@@ -72,85 +90,150 @@ class WeightSubscriber:
     @property
     def manifest(self) -> Mapping[str, Extent]:
         """Each published name, in the source's order, with its `.shape` and `.dtype`."""
-        return self._manifest
+        return MappingProxyType(self._reader.manifest.extents)
 
     def pull(self, timeout: float | None = 0.0, *, at_least: int | None = None) -> int | None:
-        """Apply the latest version and return its number, or None if nothing newer came in time.
+        """Apply the latest version, skipping any between.
 
-        `timeout` is in seconds; None is for ever. With `at_least`, no version below that is applied, and the one
-        held is returned at once if it is high enough. Raises PeerGoneError once the publisher has closed or died.
+        Args:
+            timeout: how many seconds to wait for a newer one; None is for ever.
+            at_least: apply no version below this, and return at once if the one held is high enough.
+
+        Returns:
+            The version's number, or None if none came in time.
+
+        Raises:
+            PeerGoneError: the publisher has closed or died, and its last version has been pulled.
         """
-        return self._turns.take(partial(self._pull, timeout, whole_number(at_least, "at_least")))
+        return self._calls.run(partial(self._pull, timeout, whole_number(at_least, "at_least")))
 
-    def _pull(self, timeout: float | None, at_least: int | None, reader: Reader) -> int | None:
-        if at_least is not None and self.version >= at_least:
-            return self.version
+    def _pull(self, timeout: float | None, at_least: int | None) -> int | None:
+        least = self.version + 1
+        if at_least is not None:
+            least = max(at_least, 1)
         try:
-            slot = self._pin(reader, at_least or self.version + 1, timeout)
+            if self._ranks:
+                return self._pull_together(self._ranks, least, timeout)
+            if self.version >= least:
+                return self.version
+            slot = self._pin(least, timeout)
             if slot is None:
-                self._turns.require_open()  # Closing the subscriber ends the wait in the same way.
                 return None
-            self._target.apply(slot)
-            if not reader.is_readable(slot):
-                self._require_intact(slot)
-            if self._keep:
-                self._lease = slot.region.lease()
+            self._apply_or_go_back(slot)
             return self.version
         finally:
-            reader.unpin()
+            self._leases = {number: lease for number, lease in self._leases.items() if number == self.version}
+            self._reader.unpin()
 
-    def _pin(self, reader: Reader, least: int, timeout: float | None) -> Slot | None:
+    def _pin(self, least: int, timeout: float | None) -> Slot | None:
         try:
-            return reader.pin_from(least, timeout, self._target.get_ready)
+            slot = self._reader.pin_from(least, timeout)
         except PeerGoneError as error:
-            reader.forget_before(self.version)
-            if reader.manifest.card:
-                self._lease = None
+            self._reader.forget_before(self.version)
+            if self._reader.manifest.card:
+                self._leases.clear()
             raise PeerGoneError(
                 f"{error} The target keeps version {self.version}. "
                 "To follow a restarted publisher, make a new WeightSubscriber."
             ) from None
+        if slot is None:
+            self._calls.require_open()  # Closing the subscriber ends the wait in the same way.
+        return slot
+
+    def _pull_together(self, ranks: Ranks, least: int, timeout: float | None) -> int | None:
+        least = max(ranks.together(lambda: least))
+        if self.version >= least:
+            return self.version
+        while True:
+            # The publisher may have moved on between the ranks' looks. The oldest is pinned by whoever saw it.
+            oldest = min(ranks.together(lambda: getattr(self._pin(least, timeout), "version", 0)))
+            if not oldest:
+                return None
+            slot = self._reader.pin_again(oldest)
+            if all(ranks.together(partial(bool, slot))) and slot:
+                break
+            self._reader.unpin()
+        try:
+            ranks.together(partial(self._apply, slot))
+        except BaseException as error:
+            self._target.version = 0
+            error.add_note("The ranks may now hold different versions, so .version is 0.")
+            raise
+        return self.version
+
+    def _apply_or_go_back(self, slot: Slot) -> None:
+        held = self.version
+        try:
+            self._apply(slot)
+        except HalfWrittenError as error:
+            earlier = self._reader.pin_again(held)
+            if earlier is None:
+                raise
+            self._apply(earlier)
+            raise error.__cause__ or error from None
+
+    def _apply(self, slot: Slot) -> None:
+        if self._keep:
+            self._leases[slot.version] = slot.region.lease()
+        try:
+            self._target.apply(slot)
+        finally:
+            if not self._reader.is_readable(slot):
+                self._require_intact(slot)
 
     def _require_intact(self, slot: Slot) -> None:
-        """The publisher has ended while its card was being read. Memory that is lost never comes back."""
-        assert slot.on_card is not None
-        if not slot.on_card[:STAMP_BYTES].eq(STAMP).all():
-            self._target.version = 0
-            raise PeerGoneError(
-                f"Publisher {self._name!r} died while its card was being read, so the target holds no whole "
-                "version and .version is 0. Subscribe to a new publisher."
-            )
+        """The publisher has ended while its GPU was being read. Memory that is lost never comes back."""
+        with contextlib.suppress(RuntimeError):
+            if slot.on_card is not None and slot.on_card[:STAMP_BYTES].eq(STAMP).all():
+                return
+        self._target.version = 0
+        raise PeerGoneError(
+            f"Publisher {self._name!r} died while its GPU was being read, so the target holds no whole "
+            "version and .version is 0. Subscribe to a new publisher."
+        )
 
     def verify(self) -> None:
-        """Compare the target with its version, bit for bit. WeightMismatchError names what differs."""
+        """Compare the target with its version, bit for bit.
+
+        Raises:
+            WeightMismatchError: it names each entry that differs.
+        """
         refuse(
             f"The target differs from version {self.version} of publisher {self._name!r} in:",
-            self._turns.take(self._differing),
+            self._calls.run(self._differing),
             "Something changed these after pull(). A forward pass in training mode changes buffers.",
         )
 
-    def _differing(self, reader: Reader) -> list[str]:
+    def _differing(self) -> list[str]:
+        try:
+            return self._target.differing(self._pin_held())
+        finally:
+            self._reader.unpin()
+
+    def _pin_held(self) -> Slot:
         if not self.version:
             raise DevsafeError("The target holds no version yet. Call pull() first.")
-        try:
-            slot = reader.pin_again(self.version)
-            if slot is None:
-                raise DevsafeError(
-                    f"Version {self.version} has left shared memory, so it cannot be compared. "
-                    "Call verify() right after pull(), or subscribe with keep=True."
-                )
-            return self._target.differing(slot)
-        finally:
-            reader.unpin()
+        slot = self._reader.pin_again(self.version)
+        if slot is None:
+            raise DevsafeError(
+                f"Version {self.version} has left shared memory, so it cannot be compared. "
+                "Call verify() right after pull(), or subscribe with keep=True."
+            )
+        return slot
 
     def close(self) -> None:
         """Leave. The target keeps its weights. A pull that is waiting in another thread raises."""
-        self._turns.close(interrupt=Reader.stop)
-        self._lease = None
+        self._calls.close(self._release, interrupt=self._reader.stop)
+
+    def _release(self) -> None:
+        self._leases.clear()
+        self._reader.close()
+        if self._ranks:
+            self._ranks.close()
 
     def _after_fork(self) -> None:
         # A child that never pulls would pin this version for as long as it lives.
-        self._lease = None
+        self._leases.clear()
         if self._target.is_mixed:  # Another thread was writing, and does not exist here.
             self._target.version = 0
 

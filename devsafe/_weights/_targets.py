@@ -1,39 +1,33 @@
 """Writes a version into a module or a mapping, in place and whole."""
 
-import copy
 import mmap
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from devsafe._core._backend import cards_in_use, wait_for_cards
-from devsafe._core._errors import DevsafeError, warn
-from devsafe._core._torch_private import storage_is_shared
+from devsafe._core._backend import HOST, wait_for_cards
+from devsafe._core._errors import DevsafeError, some, warn
+from devsafe._core._torch_private import local_tensor, storage_users
 from devsafe._core.tensors._bytes import is_raw, same_bits, unexpanded
 from devsafe._core.tensors._copier import Copier, Route
 from devsafe._core.tensors._layout import Extent, identity
+from devsafe._core.tensors._shards import Sharding, is_sharded
 from devsafe._weights import _extra_state
 from devsafe._weights._channel import Slot
-from devsafe._weights._manifest import Manifest, misfits, missing, refuse, unexpected
+from devsafe._weights._manifest import Manifest, Pair, misfits, missing, refuse, unexpected
 from devsafe._weights._mappings import MappingState
 from devsafe._weights._modules import ModuleState
 from devsafe._weights._source import Weights
-from devsafe._weights._state import Contents, Fingerprint
+from devsafe._weights._state import Contents, Whereabouts
 
-_ATTEMPTS = 3
+_ATTEMPTS = 2
 
 
-class _Delivery(NamedTuple):
-    """Tensors that are tied in the target, and where their values are in a version."""
-
-    positions: list[int]
-    extents: dict[str, Extent]  # more than one if the publisher does not tie them
-
-    @property
-    def route(self) -> Route:
-        return Route(next(iter(self.extents.values())), self.positions[0])
+class HalfWrittenError(DevsafeError):
+    """The target holds no whole version. The cause says why."""
 
 
 class TensorTarget:
@@ -43,37 +37,25 @@ class TensorTarget:
         self.version = 0
         self.is_mixed = False  # a write is under way
         self._copy, self._strict, self._cast = copy, strict, cast
-        self._planned: Fingerprint | None = None
         self._left_alone: list[str] = []
-        self._aliased: set[str] = set()  # names that pointing would part from an alias, as in a state_dict()
         self._state: ModuleState | MappingState
-        if isinstance(root, nn.Module):
-            self._state = ModuleState(root)
-            self._state.warn_of_load_hooks()
+        if isinstance(root, Mapping):
+            self._state = MappingState(root)
+            _refuse_fresh_copies(self._state.read(), self._state.read())
         else:
-            self._state = MappingState(
-                root, "Pass the module, with strict=False if only a part of it is sent."
-            )
-            self._inspect_mapping()
+            self._state = ModuleState(root)
         contents = self._state.read()
-        if not contents.tensors and not contents.extras:
+        if not contents.all_names:
             raise ValueError(f"This {type(root).__name__} holds no tensors, so there is nothing to sync.")
         contents.check_supported()
-
-    def _inspect_mapping(self) -> None:
-        first, second = self._state.read(), self._state.read()
-        reads = zip(first.names, first.tensors, second.tensors, strict=True)
-        refuse(
-            "The target gives a fresh copy each time that it is read, so updates would be lost:",
-            [name for name, one, other in reads if one.numel() and identity(one) != identity(other)],
-            "Pass the module, or a mapping that holds its tensors.",
-        )
-        for name, tensor in zip(first.names, first.tensors, strict=True):
-            if storage_is_shared(tensor):
-                self._aliased.add(name)
+        self.shardings = list(map(Sharding.of, contents.sharded.values()))
+        # Shared with another tensor, so copy=False must not rebind them.
+        pairs = zip(contents.names, contents.tensors, strict=True)
+        self._aliased = {name for name, tensor in pairs if storage_users(tensor.untyped_storage()) > 1}
 
     def follow(self, name: str, manifest: Manifest) -> None:
         self._name, self._manifest = name, manifest
+        self._planned: Whereabouts | None = None
         self._plan()
 
     def _plan(self) -> Contents:
@@ -83,17 +65,18 @@ class TensorTarget:
             return contents
         self._planned = None
         self._deliveries = self._match(contents)
-        self._copiers: dict[torch.device, tuple[Copier, list[_Delivery]]] = {}
+        self._extents = [delivery.route.extent for delivery in self._deliveries]
+        self._copiers: dict[torch.device, tuple[Copier, list[Pair]]] = {}
         # Where the target uses one piece of memory twice, each version's values for it must agree.
         self._overlapping = [
             delivery
             for delivery in self._deliveries
             if len(delivery.extents) > 1 or 0 in contents.tensors[delivery.positions[0]].stride()
         ]
-        self._planned = Fingerprint(contents)
+        self._planned = Whereabouts(contents)
         return contents
 
-    def _match(self, contents: Contents) -> list[_Delivery]:
+    def _match(self, contents: Contents) -> list[Pair]:
         contents.check_supported()
         manifest = self._manifest
         pairs = manifest.pair(contents)
@@ -111,95 +94,45 @@ class TensorTarget:
         )
         if self._left_alone != only_here + only_there:
             warn(
-                f"With strict=False these are left alone. Only in the target: {_some(only_here)}. "
-                f"Only in publisher {self._name!r}: {_some(only_there)}."
+                f"With strict=False these are left alone. Only in the target: {some(only_here)}. "
+                f"Only in publisher {self._name!r}: {some(only_there)}."
             )
             self._left_alone = only_here + only_there
         deliveries = []
         for positions, extents in matched:
             box = contents.box(positions[0])
-            deliveries.append(_Delivery(positions, {n: extent.part(box) for n, extent in extents.items()}))
+            deliveries.append(Pair(positions, {n: extent.part(box) for n, extent in extents.items()}))
         return deliveries
 
-    def _copier_from(self, device: torch.device, contents: Contents) -> tuple[Copier, list[_Delivery]]:
-        """A copier for a version on `device`, and the tensors that point at it instead."""
-        if device not in self._copiers:
-            routes: list[Route] = []
-            pointed: dict[Extent, _Delivery] = {}
-            for delivery in self._deliveries:
-                route = delivery.route
-                # A second tensor that pointed at the same place would become tied to the first.
-                if device.type == "cpu" and route.extent not in pointed and self._can_point(route, contents):
-                    pointed[route.extent] = delivery
-                elif route.extent.nbytes:
-                    routes.append(route)
-            self._copiers[device] = Copier(routes, contents.tensors, device), list(pointed.values())
-        return self._copiers[device]
-
-    def _can_point(self, route: Route, contents: Contents) -> bool:
-        if (
-            self._copy
-            or route.position in contents.sharded
-            or contents.names[route.position] in self._aliased
-        ):
-            return False
-        tensor = contents.tensors[route.position]
-        return tensor.is_cpu and tensor.dtype == route.extent.dtype and is_raw(tensor) and tensor.numel() > 0
-
-    def get_ready(self) -> None:
-        """Look the target over while the publisher writes, so that the look in `apply` finds warm caches."""
-        if self._planned and isinstance(self._state, ModuleState) and not self._state.is_customised:
-            cards_in_use()
-            self._planned.matches(self._state.read())
-
     def apply(self, slot: Slot) -> None:
-        """Leave one whole version in the target, this one or the old, whatever is raised."""
+        """Leave this version or the old one in the target, whatever is raised, or else raise HalfWrittenError."""
         # A forward pass may still be reading the old weights, and an offload may still be filling them.
         wait_for_cards()
         contents = self._plan()
         if self._overlapping:
             self._check_overlaps(contents, slot)
-        buffer = slot.buffer
-        undo: dict[str, Any] = {}
-
-        def roll_back() -> None:
-            for name, value in undo.items():
-                contents.extras[name].set(value)
-            self.is_mixed = False
+        state = self._state
+        # load_state_dict sets a module's extra state before its children's weights, which the fast path cannot.
+        if isinstance(state, ModuleState) and (
+            state.is_customised or (self._copy and state.has_extra_state_above_children)
+        ):
+            write = self._prepare_load(state, contents, slot)
+        else:
+            write = partial(self._write_in_place, contents, slot, self._extras_for(contents, slot))
 
         def commit() -> None:
-            copier, pointed = self._copier_from(buffer.device, contents)
-            slot.register(copier.bulk_card)
-            copier.unpack(buffer, contents.tensors)
-            if pointed:
-                _point(pointed, contents, slot.region.lease(), slot.body)
-                # The plan still holds, and making it again would cost more than the rest of the pull.
-                self._planned = Fingerprint(contents)
-            # Autograd and autocast must not go on using what they saved of the old weights.
-            torch.autograd.graph.increment_version([*contents.tensors, *contents.sharded.values()])
-            torch.clear_autocast_cache()
+            self.is_mixed = True
+            write()
+            torch.clear_autocast_cache()  # It holds casts of the old weights.
             self.version, self.is_mixed = slot.version, False
 
-        on_error = roll_back
         try:
-            self.is_mixed = True
-            # set_extra_state is user code and may fail, so it goes first, while there is a way back.
-            if contents.extras:
-                for name, value in self._extras_in(slot, contents).items():
-                    undo[name] = copy.deepcopy(contents.extras[name].get())
-                    contents.extras[name].set(_extra_state.placed_like(value, undo[name]))
-                contents = self._plan()
-            on_error = commit
             commit()
         except BaseException:
-            self._insist(on_error)
+            self._retry(commit)
             raise
 
-    def _extras_in(self, slot: Slot, contents: Contents) -> dict[str, Any]:
-        values = _extra_state.load(slot.read_extra())
-        return {name: value for name, value in values.items() if name in contents.extras}
-
-    def _insist(self, step: Callable[[], None]) -> None:
+    def _retry(self, step: Callable[[], None]) -> None:
         """Repeat `step` until it completes. Ctrl-C and exiting signal handlers do not count as failures."""
         failures = 0
         while True:
@@ -209,10 +142,86 @@ class TensorTarget:
                 failures += isinstance(error, Exception)
                 if failures == _ATTEMPTS:
                     self.version = 0
-                    raise DevsafeError(
-                        "The target could not be written and now holds no whole version, so .version is 0. "
-                        "Mend the cause above and pull again."
+                    raise HalfWrittenError(
+                        f"Writing the target raised {error!r}. It now holds no whole version, so .version is 0. "
+                        "Mend that and pull again."
                     ) from error
+
+    def _extras_for(self, contents: Contents, slot: Slot) -> dict[str, Any]:
+        """The version's extra state, with its tensors on the devices of those that they replace."""
+        if not contents.extras:
+            return {}
+        values, _ = _extra_state.load(slot.read_extra())
+        held = contents.extra_values()
+        return {name: _extra_state.placed_like(values[name], held[name]) for name in held if name in values}
+
+    def _prepare_load(self, module: ModuleState, contents: Contents, slot: Slot) -> Callable[[], None]:
+        """Make the state dict that the module's hooks and overrides will see."""
+        try:
+            staged = self._new_tensors(contents, None)
+        except torch.OutOfMemoryError:
+            staged = self._new_tensors(contents, HOST)
+        shards = [local_tensor(tensor) if is_sharded(tensor) else tensor for tensor in staged]
+        routes = [Route(extent, position) for position, extent in enumerate(self._extents)]
+        copier = Copier(routes, shards, slot.buffer.device)
+        slot.register(copier.bulk_card, self._extents)
+        copier.unpack(slot.buffer, shards)
+        values = self._extras_for(contents, slot)
+        for delivery, tensor in zip(self._deliveries, staged, strict=True):
+            values.update({contents.names[position]: tensor for position in delivery.positions})
+        _, metadata = _extra_state.load(slot.read_extra())
+
+        def load() -> None:
+            with torch.inference_mode(any(map(Tensor.is_inference, contents.tensors))):
+                module.load(values, metadata, strict=len(values) == len(contents.all_names))
+            wait_for_cards()
+
+        return load
+
+    def _new_tensors(self, contents: Contents, device: torch.device | None) -> list[Tensor]:
+        """One for each delivery, on `device` or else beside the tensor that it is for."""
+        routes = [delivery.route for delivery in self._deliveries]
+        return [
+            torch.empty_like(contents.whole(at), dtype=extent.dtype, device=device) for extent, at in routes
+        ]
+
+    def _write_in_place(self, contents: Contents, slot: Slot, extras: dict[str, Any]) -> None:
+        buffer = slot.buffer
+        if buffer.device not in self._copiers:
+            self._copiers[buffer.device] = self._divide(contents, buffer.device)
+        copier, pointed = self._copiers[buffer.device]
+        slot.register(copier.bulk_card, self._extents)
+        copier.unpack(buffer, contents.tensors)
+        if pointed:
+            _point(pointed, contents, slot.region.lease(), slot.body)
+            # The plan still holds, and making it again would cost more than the rest of the pull.
+            self._planned = Whereabouts(contents)
+            if isinstance(self._state, MappingState):
+                self._state.remember(contents)
+        # Autograd must not go on using what it saved of the old weights.
+        torch.autograd.graph.increment_version([*contents.tensors, *contents.sharded.values()])
+        for name, value in extras.items():
+            contents.extras[name].set(value)
+
+    def _divide(self, contents: Contents, device: torch.device) -> tuple[Copier, list[Pair]]:
+        """A copier for a version on `device`, and the tensors that point at it instead."""
+        routes: list[Route] = []
+        pointed: dict[Extent, Pair] = {}
+        for delivery in self._deliveries:
+            route = delivery.route
+            # A second tensor that pointed at the same place would become tied to the first.
+            if device == HOST and route.extent not in pointed and self._can_point(route, contents):
+                pointed[route.extent] = delivery
+            else:
+                routes.append(route)
+        return Copier(routes, contents.tensors, device), list(pointed.values())
+
+    def _can_point(self, route: Route, contents: Contents) -> bool:
+        extent, position = route
+        if self._copy or position in contents.sharded or contents.names[position] in self._aliased:
+            return False
+        tensor = contents.tensors[position]
+        return tensor.is_cpu and tensor.dtype == extent.dtype and is_raw(tensor) and tensor.numel() > 0
 
     def _check_overlaps(self, contents: Contents, slot: Slot) -> None:
         clashes = []
@@ -236,10 +245,19 @@ class TensorTarget:
             tensor = contents.tensors[position]
             if extent.nbytes and not same_bits(tensor, extent.view(slot.buffer).to(tensor.dtype)):
                 names += [contents.names[position] for position in delivery.positions]
-        for name, value in self._extras_in(slot, contents).items():
+        for name, value in self._extras_for(contents, slot).items():
             if not _extra_state.same(contents.extras[name].get(), value):
                 names.append(name)
         return names
+
+
+def _refuse_fresh_copies(first: Contents, second: Contents) -> None:
+    reads = zip(first.names, first.tensors, second.tensors, strict=True)
+    refuse(
+        "The target gives a fresh copy each time that it is read, so updates would be lost:",
+        [name for name, one, other in reads if one.numel() and identity(one) != identity(other)],
+        "Pass the module, or a mapping that holds its tensors.",
+    )
 
 
 def view_in(lease: mmap.mmap, start: int, extent: Extent) -> torch.Tensor:
@@ -252,16 +270,10 @@ def view_in(lease: mmap.mmap, start: int, extent: Extent) -> torch.Tensor:
     )
 
 
-def _point(deliveries: list[_Delivery], contents: Contents, lease: mmap.mmap, start: int) -> None:
+def _point(deliveries: list[Pair], contents: Contents, lease: mmap.mmap, start: int) -> None:
     for delivery in deliveries:
         extent, first = delivery.route
         with torch.inference_mode(contents.tensors[first].is_inference()):
             view = view_in(lease, start, extent)
             for position in delivery.positions:
                 contents.tensors[position].data = view
-
-
-def _some(names: list[str]) -> str:
-    if len(names) > 8:
-        return f"{', '.join(names[:8])} and {len(names) - 8:,} more"
-    return ", ".join(names) or "nothing"

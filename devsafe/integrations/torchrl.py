@@ -124,8 +124,11 @@ class WeightScheme(WeightSyncScheme):
         # The model is read each time, since TorchRL may have replaced it by a copy on policy_device.
         self._tensors.clear()
         for key, value in _entries(self.model).items():
-            if key in keys or isinstance(value, nn.Parameter):
+            if isinstance(value, nn.Parameter):
                 self._tensors[key] = value
+            elif key in keys:
+                # An alias of its own shows the subscriber that the entry still follows the model.
+                self._tensors[key] = value.detach() if isinstance(value, torch.Tensor) else value
         if name not in self._subscribers:
             self._subscribers = {name: devsafe.WeightSubscriber(name, self._tensors, cast=True)}
         self._subscribers[name].pull(timeout=None, at_least=version)

@@ -10,6 +10,7 @@ import itertools
 import json
 import mmap
 import os
+import re
 import threading
 import uuid
 import weakref
@@ -38,8 +39,24 @@ class Ipc:
         self._lent: dict[int, torch.UntypedStorage] = {}
         self._held_back: dict[int, Clock] = {}  # for each buffer, when its latest write was launched
         self._timer: threading.Timer | None = None
+        self._expandable = False
+
+    def _note_settings(self, settings: str) -> None:
+        """Settings that do not name expandable segments leave them as they were."""
+        for value in re.findall(r"expandable_segments\s*:\s*(True|False)", settings):
+            self._expandable = value == "True"
 
     def install(self) -> None:
+        for variable in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+            self._note_settings(os.environ.get(variable, ""))
+        # Older releases of torch have no such call.
+        if set_settings := getattr(torch._C, "_accelerator_setAllocatorSettings", None):
+
+            def set_and_note(settings: str) -> None:
+                set_settings(settings)
+                self._note_settings(settings)
+
+            vars(torch._C)["_accelerator_setAllocatorSettings"] = set_and_note
         storage: Any = torch.UntypedStorage
         storage._share_cuda_ = lambda storage: self.export(storage)
         storage._new_shared_cuda = staticmethod(self.open)
@@ -114,7 +131,9 @@ class Ipc:
             os.pwrite(self._arena, b"\1", counter)
             self._lent[counter] = storage
         arena = [f"/proc/{os.getpid()}/fd/{self._arena}", self._token]
-        handle = json.dumps([*arena, offset, driver.cards[index]]).encode()
+        # As in torch, a version and the kind of segment come first.
+        kind = b"\2e" if self._expandable else b"\2c"
+        handle = kind + json.dumps([*arena, offset, driver.cards[index]]).encode()
         return index, handle, storage.nbytes(), 0, " ".join(arena).encode(), counter, None, False
 
     def _reserve(self, nbytes: int) -> int:
@@ -137,7 +156,7 @@ class Ipc:
         *_event: object,
     ) -> torch.UntypedStorage:
         driver = self.driver
-        path, token, offset, card = json.loads(handle)
+        path, token, offset, card = json.loads(handle[2:])
         index = driver.index(index)
         if token == self._token:
             raise driver.error("invalid device context")

@@ -99,7 +99,7 @@ def _ipc() -> Section:
         card = cards[devsafe.resolve_device().index or 0]
     except devsafe.DeviceResolutionError:
         card = cards[0]
-    works, reason, _ = probe_ipc(card, fresh=True)
+    works, reason, _ = probe_ipc(card)
     remedy = "Do not pickle device tensors to other processes. devsafe.share stages them through the host."
     return {"device": str(card), "works": works, "reason": reason, "remedy": None if works else remedy}
 
