@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from devsafe._core.checkpoints._load import load
     from devsafe._core.placement._resolve import DeviceChoice, explain_device, resolve_device
     from devsafe._sharing._share import Parcel, share
+    from devsafe._weights._fingerprint import fingerprint
     from devsafe._weights._publisher import WeightPublisher
     from devsafe._weights._subscriber import WeightSubscriber
 
@@ -46,6 +47,7 @@ __all__ = [
     "check_device",
     "device_id",
     "explain_device",
+    "fingerprint",
     "load",
     "move",
     "move_async",
@@ -64,6 +66,7 @@ _HOMES = {
     "check_device": "_core.batches._check",
     "device_id": "_core._backend",
     "explain_device": "_core.placement._resolve",
+    "fingerprint": "_weights._fingerprint",
     "load": "_core.checkpoints._load",
     "move": "_core.batches._move",
     "move_async": "_core.batches._move",

@@ -88,9 +88,9 @@ class _Mirror:
 
         return self._writer.write(lambda: fill, version)
 
-    def close(self) -> None:
+    def close(self, finished: bool) -> None:
         if self._writer:
-            self._writer.close()
+            self._writer.close(finished=finished)
 
 
 @dataclass
@@ -141,6 +141,7 @@ class Relay:
         self._name, self._reader = name, Reader(name, 0.0)
         self._version, self._contents = 0, None
         self._closed = threading.Event()
+        self._is_finished = False  # Otherwise followers on other nodes wait for a restart.
         self._thread = threading.Thread(target=self._run, name="devsafe-relay", daemon=True)
         self._thread.start()
 
@@ -151,8 +152,10 @@ class Relay:
 
     def _run(self) -> None:
         try:
-            with contextlib.suppress(PeerGoneError):
+            try:
                 self._relay()
+            except PeerGoneError as error:
+                self._is_finished = error.closed
             # Nodes that keep up still get the last version.
             if ray.is_initialized():
                 self._collect(_GRACE_SECONDS)
@@ -161,7 +164,7 @@ class Relay:
         finally:
             # Whatever stopped the relay, subscribers must hear of it and not go stale.
             nodes, self._nodes, self._contents = self._nodes, {}, None
-            self._dismiss(list(nodes.values()))
+            self._dismiss(list(nodes.values()), finished=self._is_finished and not self._reader.has_died)
             self._reader.close()
 
     def _relay(self) -> None:
@@ -172,6 +175,8 @@ class Relay:
             if time.monotonic() - surveyed >= _SURVEY_SECONDS:
                 self._survey()
                 surveyed = time.monotonic()
+            # To the publisher, the relay is one subscriber that holds what its slowest node does.
+            self._reader.entry.note(min(self.versions.values(), default=self._reader.latest))
             # The object store gets a version only when some node can take it.
             if any(node.ready for node in self._nodes.values()):
                 self._fetch(timeout=0.0)
@@ -191,7 +196,7 @@ class Relay:
         chosen = {node["NodeID"] for node in alive if choice is None or choice(node)} - {self._home}
         before = self._nodes
         self._nodes = {node_id: before.get(node_id) or _Node() for node_id in chosen}
-        self._dismiss([before[node_id] for node_id in before.keys() - chosen])
+        self._dismiss([before[node_id] for node_id in before.keys() - chosen], finished=True)
 
     def _send(self) -> None:
         for node_id, node in self._nodes.items():
@@ -201,7 +206,7 @@ class Relay:
 
     def _fetch(self, timeout: float) -> None:
         try:
-            slot = self._reader.pin_from(self._version + 1, timeout)
+            slot = self._reader.pin_from(self._version + 1, time.monotonic() + timeout)
             if slot and self._store_has_room():
                 on_host = slot.buffer.cpu()
                 if not self._reader.is_readable(slot):  # The publisher ended while its card was being read.
@@ -250,11 +255,11 @@ class Relay:
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         node.retry_at, node.warned = time.monotonic() + _SURVEY_SECONDS, True
 
-    def _dismiss(self, nodes: list[_Node]) -> None:
+    def _dismiss(self, nodes: list[_Node], finished: bool) -> None:
         mirrors = [node.mirror for node in nodes if node.mirror]
         if mirrors and ray.is_initialized():
             ray.wait(
-                [mirror.close.remote() for mirror in mirrors],
+                [mirror.close.remote(finished) for mirror in mirrors],
                 num_returns=len(mirrors),
                 timeout=_GRACE_SECONDS,
             )
@@ -263,11 +268,15 @@ class Relay:
 
     def close(self) -> None:
         """Stop relaying. Subscribers on other nodes keep their weights and get PeerGoneError."""
+        self._end(finished=True)
+
+    def _end(self, finished: bool) -> None:
+        self._is_finished = finished
         self._closed.set()
         self._thread.join()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        self._end(finished=error is None)

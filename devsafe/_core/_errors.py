@@ -27,6 +27,8 @@ class WeightMismatchError(DevsafeError):
 class PeerGoneError(DevsafeError):
     """The publisher or the sender has closed or died."""
 
+    closed = False  # True if a publisher has ended by `close()`, so that no restart is to be expected
+
 
 class SharedMemoryError(DevsafeError):
     """There is too little shared memory, or its folder cannot be used."""

@@ -18,13 +18,15 @@
 # reused, so a reader cannot mistake a restarted writer's versions for those of its own.
 #
 # When the writer ends, the files lose their names, and a reader has only what it has open: the head and the
-# first two slots. If the last version is anywhere else, a copy of it is appended to the head's file first.
+# first two slots. If one still needs a last version that is anywhere else, a copy is appended to the head's file first.
 
 import ast
 import contextlib
 import hashlib
+import math
 import operator
 import re
+import time
 from typing import Any
 
 import torch
@@ -37,6 +39,7 @@ from devsafe._core.tensors._layout import Extent, aligned
 from devsafe._ipc import _handles, _regions
 from devsafe._ipc._cards import SendersCard
 from devsafe._ipc._regions import Region
+from devsafe._weights import _roster
 from devsafe._weights._manifest import Manifest
 from devsafe._weights._registration import Registration
 
@@ -45,9 +48,9 @@ FIRST_SLOTS = (1, 2)
 # Every region begins with 64-bit words. LENGTH bytes follow: a head's manifest, or a slot's body.
 HEADER = 64
 VERSION, LENGTH = 0, 1
-# A head's other words: the latest slot, the format once readers may join, and where in the file the last
-# version has been appended.
-SLOT, FORMAT, APPENDED = 2, 3, 4
+# A head's other words: the latest slot, the format once readers may join, where in the file the last version has
+# been appended, whether the writer has ended by close(), and when and how quickly the latest version was written.
+SLOT, FORMAT, APPENDED, CLOSED, PUBLISHED_AT, DURATION = 2, 3, 4, 5, 6, 7
 # A slot's: the length of the extra state after its body, and whether it is gone.
 EXTRA, RETIRED = 2, 3
 # On a card, a version's bytes follow a stamp, which shows whether a dead writer's memory can still be read.
@@ -128,26 +131,37 @@ def finalize_channel(head: Head, slots: dict[int, Slot]) -> None:
 
     Several processes may do this at once, since they write the same bytes.
     """
+    run_id = read_manifest(head).run_id
+    held = {subscriber.version for subscriber in _roster.living(run_id)}
     number = head.words[SLOT]
-    latest = slots.get(number)
-    for slot in slots.values():
-        # Readers may still verify the version before the last, if a new writer has room to spare beside it.
-        may_stay = slot.card is None and _regions.free_bytes() >= 3 * len(slot.region.memory)
-        if slot is not latest and not may_stay:
+    is_awaited = bool(held - {head.words[VERSION]})
+    for other, slot in slots.items():
+        if other == number:
+            is_needed = is_awaited or slot.card is None
+        else:
+            # Its readers may still verify it, if a new writer has room to spare beside it.
+            has_room = _regions.free_bytes() >= 3 * len(slot.region.memory)
+            is_needed = slot.version in held and slot.card is None and has_room
+        if not is_needed:
             _retire_if_unpinned(slot)
-    if latest is None or (number in FIRST_SLOTS and latest.card is None):
-        return
-    # Only a living writer's card can be read.
-    readable = latest.card is None or head.region.owner_alive()
-    if readable and not head.words[APPENDED] and latest.region.try_lock(exclusive=False):
-        try:
-            if latest.version:
-                _append(head, latest)
-        except SharedMemoryError:
-            return  # Each reader that lacks the version raises.
-        finally:
-            latest.region.unlock()
-    _retire_if_unpinned(latest)
+    latest = slots.get(number)
+    if latest and not head.words[APPENDED]:
+        if latest.card is None:
+            must_move = is_awaited and number not in FIRST_SLOTS
+        else:
+            must_move = head.region.owner_alive()  # Only a living writer's GPU can be read.
+        if must_move:
+            _move_to_head(head, latest)
+    _roster.remove(run_id)
+
+
+def _move_to_head(head: Head, slot: Slot) -> None:
+    # With no room for the copy, each reader that lacks the version raises.
+    with contextlib.suppress(SharedMemoryError):
+        if slot.region.try_lock(exclusive=False) and slot.version:
+            _append(head, slot)
+            slot.region.unlock()
+            _retire_if_unpinned(slot)
 
 
 def _retire_if_unpinned(slot: Slot) -> None:
@@ -174,12 +188,18 @@ def remove_dead_publishers() -> None:
     """Finalize the channels of the writers that were killed, and remove their files."""
     for name in _regions.orphans():
         with contextlib.suppress(DevsafeError), contextlib.closing(Region(name)) as region:
-            if len(region.memory) < HEADER or Head(region).words[FORMAT] != THIS_FORMAT:
-                continue
-            head, slots = Head(region), dict[int, Slot]()
-            head.attach_slots(slots, read_manifest(head).card)
-            finalize_channel(head, slots)
+            if head := head_in(region):
+                slots: dict[int, Slot] = {}
+                head.attach_slots(slots, read_manifest(head).card)
+                finalize_channel(head, slots)
     _regions.sweep()
+
+
+def head_in(region: Region) -> Head | None:
+    """None if the region is something else, or its writer has not finished starting."""
+    if len(region.memory) > HEADER and Head(region).words[FORMAT] == THIS_FORMAT:
+        return Head(region)
+    return None
 
 
 def stem_of(name: str) -> str:
@@ -194,10 +214,16 @@ def read_manifest(head: Head) -> Manifest:
     return Manifest.decode(head.region.memory[HEADER : HEADER + head.words[LENGTH]])
 
 
-def whole_number(version: Any, argument: str) -> int | None:
+def deadline_after(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if not timeout >= 0:
+        raise ValueError(f"timeout must be None or a number of seconds from 0 up, not {timeout!r}.")
+    return time.monotonic() + timeout
+
+
+def whole_number(version: Any, argument: str) -> int:
     """A version that a user has given, perhaps as a NumPy integer or a tensor."""
-    if version is None:
-        return None
     if isinstance(version, bool) or not hasattr(version, "__index__"):
         raise TypeError(f"{argument} must be a whole number, not {version!r}.")
     return operator.index(version)

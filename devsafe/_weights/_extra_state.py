@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from devsafe._core._errors import DevsafeError
-from devsafe._core.tensors._bytes import same_bits
 
 _REFUSED = (pickle.PickleError, AttributeError, TypeError, RuntimeError)
 _REMEDY = (
@@ -59,15 +58,3 @@ def placed_like(value: Any, old: Any) -> Any:
     if type(value) in (list, tuple) and isinstance(old, list | tuple) and old:
         return type(value)(placed_like(item, old[min(at, len(old) - 1)]) for at, item in enumerate(value))
     return value
-
-
-def same(first: Any, second: Any) -> bool:
-    if isinstance(first, Tensor) or isinstance(second, Tensor):
-        return isinstance(first, Tensor) and isinstance(second, Tensor) and same_bits(first, second)
-    if isinstance(first, Mapping) and isinstance(second, Mapping):
-        return first.keys() == second.keys() and all(same(first[key], second[key]) for key in first)
-    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(same, first, second))
-    if type(first) is type(second) and hasattr(first, "__dict__"):
-        return same(vars(first), vars(second))
-    return bool(first == second or (first != first and second != second))

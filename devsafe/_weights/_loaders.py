@@ -72,7 +72,7 @@ class FunctionTarget:
 
     def __init__(self, load: Loader, *, strict: bool) -> None:
         self._load, self._strict = load, strict
-        self.version = 0
+        self.version, self.run_id = 0, ""
         self.is_mixed = False  # a call is under way
 
     def follow(self, name: str, manifest: Manifest) -> None:
@@ -100,7 +100,7 @@ class FunctionTarget:
                     f"{early} {self._give_up(weights)} It must read them all before it returns."
                 )
             warn(f"{early} With strict=False they are left alone.")
-        self.version, self.is_mixed = weights.version, False
+        self.version, self.run_id, self.is_mixed = weights.version, self._manifest.run_id, False
 
     def _give_up(self, weights: Incoming) -> str:
         """Say what the target holds now."""

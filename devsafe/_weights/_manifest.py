@@ -1,6 +1,7 @@
 """Where each tensor lies in a version's bytes, and whether a model fits that layout."""
 
 import json
+import secrets
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -27,6 +28,8 @@ class Pair(NamedTuple):
 
 @dataclass
 class Manifest:
+    name: str = ""  # the publisher's
+    run_id: str = field(default_factory=lambda: secrets.token_hex(8))
     extents: dict[str, Extent] = field(default_factory=dict)  # in the source's order; a tie's names share one
     homes: dict[str, str] = field(default_factory=dict)  # for each name, the first of its tie
     extras: list[str] = field(default_factory=list)
@@ -58,12 +61,12 @@ class Manifest:
         ]
         card = self.card and (str(self.card.device), self.card.uuid, self.card.mask)
         fields = {"tensors": rows, "extras": self.extras, "bytes": self.nbytes, "card": card}
-        return json.dumps(fields, separators=(",", ":")).encode()
+        return json.dumps({"name": self.name, "run": self.run_id, **fields}, separators=(",", ":")).encode()
 
     @classmethod
     def decode(cls, text: bytes) -> "Manifest":
         fields = json.loads(text)
-        manifest = cls(extras=fields["extras"], layout=Layout(fields["bytes"]))
+        manifest = cls(fields["name"], fields["run"], extras=fields["extras"], layout=Layout(fields["bytes"]))
         for name, home, dtype, shape, start in fields["tensors"]:
             manifest.extents[name] = Extent(getattr(torch, dtype), torch.Size(shape), row_major(shape), start)
             manifest.homes[name] = home
@@ -114,6 +117,11 @@ def missing(names: list[str]) -> list[str]:
 
 def unexpected(names: list[str]) -> list[str]:
     return [f"{name}: unexpected, published but not held here" for name in names]
+
+
+def require_float(dtype: object) -> None:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point type such as torch.bfloat16, not {dtype!r}.")
 
 
 def sent_dtype(held: torch.dtype, dtype: torch.dtype | None) -> torch.dtype:

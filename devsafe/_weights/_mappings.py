@@ -1,7 +1,7 @@
 """Reads a mapping of tensors, and refuses one that has stopped following the model that it was taken from."""
 
 import weakref
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -68,9 +68,9 @@ def _parameters(contents: Contents) -> set[str]:
 
 def _aliased(contents: Contents) -> set[str]:
     """The entries whose storage is used by a tensor outside the mapping."""
-    inside: dict[object, set[int]] = defaultdict(set)
     storages = [tensor.untyped_storage() for tensor in contents.tensors]
-    for storage, tensor in zip(storages, contents.tensors, strict=True):
-        inside[storage] |= {id(tensor), id(base_of(tensor))}
+    by_user = dict(zip(map(id, contents.tensors), storages, strict=True))
+    by_user.update(zip(map(id, map(base_of, contents.tensors)), storages, strict=True))
+    inside = Counter(by_user.values())
     pairs = zip(contents.names, storages, strict=True)
-    return {name for name, storage in pairs if storage_users(storage) > len(inside[storage])}
+    return {name for name, storage in pairs if storage_users(storage) > inside[storage]}

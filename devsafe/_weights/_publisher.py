@@ -1,7 +1,7 @@
 """The trainer's side of a weight sync."""
 
 import os
-import secrets
+import time
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn, Self
@@ -11,8 +11,10 @@ import torch
 from devsafe._core._errors import DevsafeError, StagingWarning, warn
 from devsafe._ipc._cards import SendersCard
 from devsafe._ipc._handles import ExportError
+from devsafe._weights import _roster
 from devsafe._weights._call_lock import CallLock
-from devsafe._weights._channel import whole_number
+from devsafe._weights._channel import deadline_after, whole_number
+from devsafe._weights._manifest import require_float
 from devsafe._weights._ranks import reporting_failure
 from devsafe._weights._sharded import ShardedWriter
 from devsafe._weights._source import Producer, Source, Weights
@@ -47,14 +49,13 @@ class WeightPublisher:
         dtype: torch.dtype | None = None,
         transport: str = "host",
     ) -> None:
-        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise TypeError(f"dtype must be a floating-point type such as torch.bfloat16, not {dtype!r}.")
+        require_float(dtype)
         if transport not in _TRANSPORTS:
             raise ValueError(f"transport is {transport!r}. It must be one of {str(_TRANSPORTS)[1:-1]}.")
-        self._name = secrets.token_hex(8) if name is None else name
         self._pid = os.getpid()
         with reporting_failure():
             self._source = Source(source, dtype)
+        self._name = self.run_id if name is None else name
         self._writer: Writer | ShardedWriter
         on_card = self._open_on_card(transport)
         self._transport = "ipc" if on_card else "host"
@@ -92,6 +93,39 @@ class WeightPublisher:
         """Where the versions are: "host" or "ipc"."""
         return self._transport
 
+    @property
+    def run_id(self) -> str:
+        """Tells this publisher's versions from those of an earlier or later one of the same name."""
+        return self._source.manifest.run_id
+
+    @property
+    def version(self) -> int:
+        """The latest version published, or 0 before the first."""
+        return self._writer.version
+
+    @property
+    def subscribers(self) -> list[_roster.SubscriberStatus]:
+        """The living subscribers on this node. Each has `.pid`, `.version`, and `.seconds` since it took that."""
+        return _roster.living(self.run_id)
+
+    def wait_for(self, version: int, timeout: float | None = None) -> bool:
+        """Wait until every living subscriber on this node holds `version` or a later one.
+
+        Args:
+            version: for a bound on staleness, `publisher.version - lag`.
+            timeout: in seconds; None is for ever.
+
+        Returns:
+            Whether they did in time. With no subscribers, True.
+        """
+        version, deadline = whole_number(version, "version"), deadline_after(timeout)
+        while True:
+            is_reached = all(subscriber.version >= version for subscriber in self.subscribers)
+            self._calls.require_open()
+            if is_reached or time.monotonic() >= deadline:
+                return is_reached
+            time.sleep(0.005)
+
     def publish(self, version: int | None = None) -> int:
         """Make what the source holds now the latest version, and return its number. Waits for no subscriber.
 
@@ -99,18 +133,21 @@ class WeightPublisher:
         """
         if self._pid != os.getpid():
             raise DevsafeError("This publisher belongs to the parent process. Make a new one in the child.")
-        asked = whole_number(version, "version")
-        return self._calls.run(partial(self._writer.write, self._source.prepare, asked))
+        if version is not None:
+            version = whole_number(version, "version")
+        return self._calls.run(partial(self._writer.write, self._source.prepare, version))
 
     def close(self) -> None:
         """Give up the name and the memory. Subscribers can still pull the last version, then get PeerGoneError."""
-        self._calls.close(self._writer.close)
+        self._calls.close(partial(self._writer.close, finished=True))
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        # A trainer that leaves the block by an error has died, and followers should wait for its restart.
+        finished = error is None or (isinstance(error, SystemExit) and not error.code)
+        self._calls.close(partial(self._writer.close, finished=finished))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A WeightPublisher stays in its process. Send its .name, and subscribe with that.")

@@ -151,6 +151,10 @@ class Ranks:
             f"Close this one, and make a new one on every rank. gloo says: {cause}"
         )
 
+    @property
+    def is_closed(self) -> bool:
+        return self._group is None
+
     def close(self) -> None:
         self._group = None
 

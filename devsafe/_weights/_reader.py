@@ -1,14 +1,13 @@
 """The end of a channel that takes versions. `_channel.py` states the protocol."""
 
 import contextlib
-import math
 import time
 
 from devsafe._core._errors import DevsafeError, PeerGoneError, SharedMemoryError
 from devsafe._ipc import _regions
 from devsafe._ipc._regions import Region
-from devsafe._weights import _channel
-from devsafe._weights._channel import APPENDED, FORMAT, RETIRED, SLOT, VERSION, Head, Slot
+from devsafe._weights import _channel, _roster
+from devsafe._weights._channel import APPENDED, CLOSED, FORMAT, RETIRED, SLOT, VERSION, Head, Slot
 
 _LIVENESS_SECONDS = 0.25
 # The number under which a reader knows the last version that has been appended to the head.
@@ -20,8 +19,8 @@ class Reader:
         self._name = name
         self._slots: dict[int, Slot] = {}
         self._stopped = False
-        deadline = _deadline(timeout)
-        while not (head := _open_head(name)):
+        deadline = _channel.deadline_after(timeout)
+        while not (head := open_head(name)):
             if time.monotonic() >= deadline:
                 raise PeerGoneError(
                     f"No publisher called {name!r} is running for this user in {_regions.folder()}. "
@@ -36,11 +35,21 @@ class Reader:
         self.manifest = _channel.read_manifest(head)
         if self.manifest.card:
             self.manifest.card.locate()
+        self.entry = _roster.Entry(self.manifest.run_id)
         head.attach_slots(self._slots, self.manifest.card)
 
-    def pin_from(self, least: int, timeout: float | None) -> Slot | None:
+    @property
+    def latest(self) -> int:
+        return self._head.words[VERSION]
+
+    @property
+    def has_died(self) -> bool:
+        """Whether the writer has ended without being closed."""
+        return not self._head.region.owner_alive() and not self._head.words[CLOSED]
+
+    def pin_from(self, least: int, deadline: float) -> Slot | None:
         """Wait for version `least` or a later one, and pin it. The caller must call `unpin`, come what may."""
-        head, deadline = self._head, _deadline(timeout)
+        head = self._head
         while not self._stopped:
             seen = head.words[VERSION]
             if seen >= least and (slot := self._pin_latest(least)):
@@ -49,13 +58,27 @@ class Reader:
                 # It may have published, or appended its last version, since the attempt above.
                 if slot := self._pin_latest(least):
                     return slot
-                raise PeerGoneError(f"Publisher {self._name!r} has closed or died.")
+                raise self._ending(least)
             left = deadline - time.monotonic()
             if head.words[VERSION] == seen:
                 if left <= 0:
                     break
                 head.region.wait(seen, min(left, _LIVENESS_SECONDS))
         return None
+
+    def _ending(self, least: int) -> DevsafeError:
+        if self.has_died:
+            return PeerGoneError(
+                f"Publisher {self._name!r} has died. To outlive a restart, subscribe with follow=True."
+            )
+        if self.latest >= least:
+            return SharedMemoryError(
+                f"Publisher {self._name!r} has closed, and {_regions.folder()} had no room to keep its last "
+                f"version, {self.latest}. Enlarge that, or call publisher.wait_for(publisher.version) before close()."
+            )
+        error = PeerGoneError(f"Publisher {self._name!r} has closed.")
+        error.closed = True
+        return error
 
     def _pin_latest(self, least: int) -> Slot | None:
         slot = self._latest()
@@ -134,33 +157,22 @@ class Reader:
     def stop(self) -> None:
         """End a wait in another thread, and any later one."""
         self._stopped = True
-        if head := vars(self).get("_head"):
-            head.region.wake()
+        self._head.region.wake()
 
     def close(self) -> None:
-        if "_head" not in vars(self):
-            return
+        self.entry.close()
         self._drop(list(self._slots))
         # On Windows, a writer that has ended could not remove the files that this reader had mapped.
         if not self._head.region.owner_alive():
             with contextlib.suppress(SharedMemoryError):
                 _channel.remove_dead_publishers()
         self._head.region.close()
-        del self._head  # and so its mapping
 
 
-def _open_head(name: str) -> Head | None:
+def open_head(name: str) -> Head | None:
     for found in _regions.find(_channel.stem_of(name)):
         with contextlib.suppress(PeerGoneError):
             head = Head(Region(found))
             if head.words[FORMAT]:
                 return head
     return None
-
-
-def _deadline(timeout: float | None) -> float:
-    if timeout is None:
-        return math.inf
-    if not timeout >= 0:
-        raise ValueError(f"timeout must be None or a number of seconds from 0 up, not {timeout!r}.")
-    return time.monotonic() + timeout

@@ -6,7 +6,6 @@ each other the slices that a node lacks, and only then do they announce it.
 """
 
 import contextlib
-import secrets
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -35,7 +34,7 @@ class ShardedWriter:
         self._writer: Writer | None = None  # in a leader
         self._slots: dict[str, Slot] = {}  # in the other ranks: the leader's, by name
         self._crossings: list[tuple[int, Extent]] = []  # what must cross, and from which node
-        self._version = 0
+        self.version = 0
         _system.after_fork(self._forget_slots)
         try:
             self._join(name, source)
@@ -49,9 +48,9 @@ class ShardedWriter:
         if len(names) > 1:
             raise DevsafeError(f"The ranks call their publisher {names}. Give all one name, or none.")
         # The first rank's shards are never empty, so it sees every tie.
-        token, source.manifest = ranks.from_first((secrets.token_hex(8), own))
-        self.name = token if name is None else name
-        leaders = self._find_leaders(f"@{token}")
+        source.manifest = ranks.from_first(own)
+        self.name = source.manifest.run_id if name is None else name
+        leaders = self._find_leaders(f"@node-{source.manifest.run_id}-")
         self._leader = leaders[ranks.index]
         boxes = ranks.together(partial(_own_boxes, source, own))
         source.duties = self._divide(source.manifest, boxes, leaders)
@@ -103,7 +102,7 @@ class ShardedWriter:
 
         def get_ready() -> int:
             fills.append(prepare())
-            return next_version(self._version, version)
+            return next_version(self.version, version)
 
         versions = set(self._all.together(get_ready))
         if len(versions) > 1:
@@ -114,13 +113,13 @@ class ShardedWriter:
             if self._crossings:
                 self._all.together(self._exchange)
             # From here on some node may show this version, so its number is used.
-            self._version = versions.pop()
+            self.version = versions.pop()
             self._all.together(partial(self._commit, extras[0]))
         except BaseException:
             if self._writer:
                 self._writer.recover()
             raise
-        return self._version
+        return self.version
 
     def _begin(self) -> str | None:
         """In a leader, the name of the node's slot for the next version."""
@@ -144,7 +143,7 @@ class ShardedWriter:
 
     def _commit(self, extra: bytes) -> None:
         if self._writer:
-            self._writer.commit(self._version, extra)
+            self._writer.commit(self.version, extra)
 
     def _attach(self, name: str) -> Slot:
         self._slots = {known: slot for known, slot in self._slots.items() if not slot.words[RETIRED]}
@@ -168,12 +167,13 @@ class ShardedWriter:
             self._leaders.close()  # The other leaders must not wait for this one.
             raise
 
-    def close(self) -> None:
+    def close(self, *, finished: bool = False) -> None:
+        finished = finished and not self._all.is_closed  # Losing a rank is a death, however the others end.
         for ranks in filter(None, (self._all, self._leaders)):
             ranks.close()
         self._forget_slots()
         if self._writer:
-            self._writer.close()
+            self._writer.close(finished=finished)
 
     def _forget_slots(self) -> None:
         self._slots.clear()

@@ -39,10 +39,7 @@ class Source:
         self.bytes_on_cards: Counter[torch.device] = Counter()
         # For a sharded source, the tensors that are this rank's to write and the part of each. None is all.
         self.duties: dict[str, Box | None] | None = None
-        held = self._read()
-        if isinstance(held, Contents):
-            held = iter([held])
-        for contents in held:
+        for contents in self._read():
             self._describe(contents)
             del contents  # before a generator makes its next tensor
         if not self.manifest.extents and not self.manifest.extras:
@@ -65,9 +62,10 @@ class Source:
 
     def prepare(self) -> Fill:
         """Read the source and check it, as far as that can be done before the writing starts."""
-        contents = self._read()
-        if not isinstance(contents, Contents):
-            return partial(self._write_stream, contents)
+        parts = self._read()
+        if isinstance(parts, Iterator):
+            return partial(self._write_stream, parts)
+        (contents,) = parts
         # The optimizer may still be running, and an offload may still be filling host tensors.
         wait_for_cards()
         if not (self._planned and self._planned[0].matches(contents)):
@@ -144,11 +142,11 @@ class Source:
         )
 
 
-def reader_of(root: Weights | Producer) -> Callable[[], Contents | Iterator[Contents]]:
-    if isinstance(root, Mapping):
-        return MappingState(root).read
-    if isinstance(root, nn.Module):
-        return ModuleState(root).read
+def reader_of(root: Weights | Producer) -> Callable[[], Iterable[Contents]]:
+    """A function that gives all that `root` holds: in one piece, or as an iterator if `root` is a generator."""
+    if isinstance(root, Mapping | nn.Module):
+        state = state_of(root)
+        return lambda: [state.read()]
     if callable(root):
         return partial(_call, root)
     raise TypeError(
@@ -157,15 +155,20 @@ def reader_of(root: Weights | Producer) -> Callable[[], Contents | Iterator[Cont
     )
 
 
-def _call(function: Producer) -> Contents | Iterator[Contents]:
+def state_of(root: Weights) -> MappingState | ModuleState:
+    # TensorDictParams is both.
+    return MappingState(root) if isinstance(root, Mapping) else ModuleState(root)
+
+
+def _call(function: Producer) -> Iterable[Contents]:
     given = function()
     if isinstance(given, Mapping):
-        return Contents.of_mapping(given)
+        return [Contents.of_mapping(given)]
     if isinstance(given, Iterator):
         # Unlike a loop, this lets go of each tensor before it asks for the next.
         return map(_of_pairs, zip(given))
     if isinstance(given, Iterable):
-        return _of_pairs(given)
+        return [_of_pairs(given)]
     raise _not_pairs(given)
 
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import mmap
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import MappingProxyType
-from typing import NoReturn, Self
+from typing import Any, Literal, NoReturn, Self
 
 from torch import nn
 
@@ -13,11 +14,11 @@ from devsafe._core._errors import DevsafeError, PeerGoneError
 from devsafe._core.tensors._layout import Extent
 from devsafe._ipc import _system
 from devsafe._weights._call_lock import CallLock
-from devsafe._weights._channel import STAMP, STAMP_BYTES, Slot, whole_number
+from devsafe._weights._channel import STAMP, STAMP_BYTES, VERSION, Slot, deadline_after, whole_number
 from devsafe._weights._loaders import FunctionTarget, Loader
 from devsafe._weights._manifest import refuse
 from devsafe._weights._ranks import Ranks, mesh_ranks, reporting_failure
-from devsafe._weights._reader import Reader
+from devsafe._weights._reader import Reader, open_head
 from devsafe._weights._source import Weights
 from devsafe._weights._targets import HalfWrittenError, TensorTarget
 
@@ -35,8 +36,10 @@ class WeightSubscriber:
         copy: if False, CPU tensors point at the shared version and are not copied.
         keep: the version held stays in shared memory, so that `verify` works however far the publisher runs ahead.
         timeout: how long to wait for the publisher to start; None is for ever.
-        strict: if False, names that only one side has are left alone, with a warning that lists them.
+        strict: with "source", every published name must land, and the target may hold more. If False, names
+            that only one side has are left alone, with a warning that lists them.
         cast: convert floats to each target tensor's dtype.
+        follow: outlive a publisher that dies. `pull` then waits for one of the same name.
 
     Raises:
         PeerGoneError: no such publisher started in time.
@@ -51,10 +54,13 @@ class WeightSubscriber:
         copy: bool = True,
         keep: bool = False,
         timeout: float | None = 0.0,
-        strict: bool = True,
+        strict: bool | Literal["source"] = True,
         cast: bool = False,
+        follow: bool = False,
     ) -> None:
-        self._name, self._keep = name, keep
+        if strict not in (True, False, "source"):
+            raise ValueError(f'strict is {strict!r}. It must be True, False or "source".')
+        self._name, self._keep, self._follow = name, keep, follow
         self._leases: dict[int, mmap.mmap] = {}  # With `keep`, these pin their versions.
         self._calls = CallLock(f"This subscriber to {name!r}")
         self._target: TensorTarget | FunctionTarget
@@ -65,7 +71,7 @@ class WeightSubscriber:
             if self._target.shardings:
                 self._ranks = Ranks(mesh_ranks(self._target.shardings))
         elif callable(target):
-            self._target = FunctionTarget(target, strict=strict)
+            self._target = FunctionTarget(target, strict=bool(strict))
         else:
             raise TypeError(
                 "Expected an nn.Module, a mapping of tensors, a TensorDict or a function that takes tensors, "
@@ -88,6 +94,24 @@ class WeightSubscriber:
         return self._target.version
 
     @property
+    def run_id(self) -> str | None:
+        """That of the publisher whose version the target holds, or None before the first."""
+        return self._target.run_id if self.version else None
+
+    @property
+    def latest(self) -> int:
+        """The newest version published. Nothing is applied, and a pull in another thread is not waited for."""
+        self._calls.require_open()
+        if self._follow and self._reader.has_died and (successor := open_head(self._name)):
+            return successor.words[VERSION]
+        return self._reader.latest
+
+    @property
+    def _held(self) -> int:
+        """The version held, if it is of the publisher that is being followed now."""
+        return self.version if self.run_id == self._reader.manifest.run_id else 0
+
+    @property
     def manifest(self) -> Mapping[str, Extent]:
         """Each published name, in the source's order, with its `.shape` and `.dtype`."""
         return MappingProxyType(self._reader.manifest.extents)
@@ -98,58 +122,92 @@ class WeightSubscriber:
         Args:
             timeout: how many seconds to wait for a newer one; None is for ever.
             at_least: apply no version below this, and return at once if the one held is high enough.
+                A follower's first version from a restarted publisher is its latest, whatever the number.
 
         Returns:
             The version's number, or None if none came in time.
 
         Raises:
-            PeerGoneError: the publisher has closed or died, and its last version has been pulled.
+            PeerGoneError: the publisher has closed or died, and its last version has been pulled. `.closed`
+                says which.
         """
-        return self._calls.run(partial(self._pull, timeout, whole_number(at_least, "at_least")))
-
-    def _pull(self, timeout: float | None, at_least: int | None) -> int | None:
-        least = self.version + 1
         if at_least is not None:
-            least = max(at_least, 1)
+            at_least = max(whole_number(at_least, "at_least"), 1)
+        return self._calls.run(partial(self._pull, deadline_after(timeout), at_least))
+
+    def _pull(self, deadline: float, at_least: int | None) -> int | None:
         try:
             if self._ranks:
-                return self._pull_together(self._ranks, least, timeout)
-            if self.version >= least:
+                return self._pull_together(self._ranks, deadline, at_least)
+            if self._is_satisfied(at_least):
                 return self.version
-            slot = self._pin(least, timeout)
+            slot = self._pin(deadline, at_least)
             if slot is None:
                 return None
             self._apply_or_go_back(slot)
             return self.version
         finally:
-            self._leases = {number: lease for number, lease in self._leases.items() if number == self.version}
-            self._reader.unpin()
+            self._settle()
 
-    def _pin(self, least: int, timeout: float | None) -> Slot | None:
-        try:
-            slot = self._reader.pin_from(least, timeout)
-        except PeerGoneError as error:
-            self._reader.forget_before(self.version)
-            if self._reader.manifest.card:
-                self._leases.clear()
-            raise PeerGoneError(
-                f"{error} The target keeps version {self.version}. "
-                "To follow a restarted publisher, make a new WeightSubscriber."
-            ) from None
-        if slot is None:
-            self._calls.require_open()  # Closing the subscriber ends the wait in the same way.
-        return slot
+    def _settle(self) -> None:
+        """Let go of all but the version held, and tell the publisher which that is."""
+        self._leases = {number: lease for number, lease in self._leases.items() if number == self._held}
+        self._reader.unpin()
+        self._reader.entry.note(self._held)
 
-    def _pull_together(self, ranks: Ranks, least: int, timeout: float | None) -> int | None:
-        least = max(ranks.together(lambda: least))
-        if self.version >= least:
+    def _is_satisfied(self, at_least: int | None) -> bool:
+        if at_least is None or self._held < at_least:
+            return False
+        return not (
+            self._follow and self._reader.has_died
+        )  # A dead run's numbers say nothing about the next.
+
+    def _pin(self, deadline: float, at_least: int | None) -> Slot | None:
+        """The version to apply, or None if the time is up."""
+        while True:
+            if self._follow and self._reader.has_died:
+                self._join_successor()
+            least = max(at_least or 1, self._held + 1)
+            if self.version and not self._held:
+                least = 1
+            try:
+                slot = self._reader.pin_from(least, deadline)
+            except PeerGoneError as error:
+                self._reader.forget_before(self._held)
+                if self._reader.manifest.card:
+                    self._leases.clear()
+                if error.closed or not self._follow:
+                    error.add_note(f"The target keeps version {self.version}.")
+                    raise
+                slot = None
+            if slot is None:
+                self._calls.require_open()  # Closing the subscriber ends the wait in the same way.
+            if slot or time.monotonic() >= deadline:
+                return slot
+            time.sleep(0.05)
+
+    def _join_successor(self) -> None:
+        dead = self._reader
+        with contextlib.suppress(PeerGoneError):  # There is none yet.
+            self._join(0.0)
+            self._leases.clear()
+            dead.close()
+
+    def _pull_together(self, ranks: Ranks, deadline: float, at_least: int | None) -> int | None:
+        asked, satisfied = zip(*ranks.together(lambda: (at_least, self._is_satisfied(at_least))), strict=True)
+        if all(satisfied):
             return self.version
+
+        def look() -> tuple[int, str]:
+            slot = self._pin(deadline, max(filter(None, asked), default=None))
+            return slot.version if slot else 0, self._reader.manifest.run_id
+
         while True:
             # The publisher may have moved on between the ranks' looks. The oldest is pinned by whoever saw it.
-            oldest = min(ranks.together(lambda: getattr(self._pin(least, timeout), "version", 0)))
+            oldest, run_id = min(ranks.together(look))
             if not oldest:
                 return None
-            slot = self._reader.pin_again(oldest)
+            slot = self._reader.pin_again(oldest) if run_id == self._reader.manifest.run_id else None
             if all(ranks.together(partial(bool, slot))) and slot:
                 break
             self._reader.unpin()
@@ -162,7 +220,7 @@ class WeightSubscriber:
         return self.version
 
     def _apply_or_go_back(self, slot: Slot) -> None:
-        held = self.version
+        held = self._held
         try:
             self._apply(slot)
         except HalfWrittenError as error:
@@ -200,26 +258,31 @@ class WeightSubscriber:
         """
         refuse(
             f"The target differs from version {self.version} of publisher {self._name!r} in:",
-            self._calls.run(self._differing),
+            self._calls.run(partial(self._with_held_version, self._target.differing)),
             "Something changed these after pull(). A forward pass in training mode changes buffers.",
         )
 
-    def _differing(self) -> list[str]:
-        try:
-            return self._target.differing(self._pin_held())
-        finally:
-            self._reader.unpin()
+    def reload(self) -> None:
+        """Apply the version held once more, for a target that has lost it, as an engine may in its sleep.
 
-    def _pin_held(self) -> Slot:
+        Raises:
+            DevsafeError: that version has left shared memory. Subscribe with `keep=True` to prevent that.
+        """
+        self._calls.run(partial(self._with_held_version, self._apply))
+
+    def _with_held_version(self, use: Callable[[Slot], Any]) -> Any:
         if not self.version:
             raise DevsafeError("The target holds no version yet. Call pull() first.")
-        slot = self._reader.pin_again(self.version)
-        if slot is None:
-            raise DevsafeError(
-                f"Version {self.version} has left shared memory, so it cannot be compared. "
-                "Call verify() right after pull(), or subscribe with keep=True."
-            )
-        return slot
+        try:
+            slot = self._reader.pin_again(self._held)
+            if slot is None:
+                raise DevsafeError(
+                    f"Version {self.version} has left shared memory. Make this call right after pull(), or "
+                    "subscribe with keep=True."
+                )
+            return use(slot)
+        finally:
+            self._settle()
 
     def close(self) -> None:
         """Leave. The target keeps its weights. A pull that is waiting in another thread raises."""

@@ -17,10 +17,11 @@ from devsafe._core.tensors._layout import Extent, identity
 from devsafe._core.tensors._shards import Sharding, is_sharded
 from devsafe._weights import _extra_state
 from devsafe._weights._channel import Slot
+from devsafe._weights._fingerprint import digest
 from devsafe._weights._manifest import Manifest, Pair, misfits, missing, refuse, unexpected
 from devsafe._weights._mappings import MappingState
 from devsafe._weights._modules import ModuleState
-from devsafe._weights._source import Weights
+from devsafe._weights._source import Weights, state_of
 from devsafe._weights._state import Contents, Whereabouts
 
 _ATTEMPTS = 2
@@ -31,19 +32,16 @@ class HalfWrittenError(DevsafeError):
 
 
 class TensorTarget:
-    """`version` is the one that the tensors hold, or 0."""
+    """`version` is the one that the tensors hold, or 0, and `run_id` says whose."""
 
-    def __init__(self, root: Weights, *, copy: bool, strict: bool, cast: bool) -> None:
-        self.version = 0
+    def __init__(self, root: Weights, *, copy: bool, strict: bool | str, cast: bool) -> None:
+        self.version, self.run_id = 0, ""
         self.is_mixed = False  # a write is under way
         self._copy, self._strict, self._cast = copy, strict, cast
         self._left_alone: list[str] = []
-        self._state: ModuleState | MappingState
+        self._state = state_of(root)
         if isinstance(root, Mapping):
-            self._state = MappingState(root)
             _refuse_fresh_copies(self._state.read(), self._state.read())
-        else:
-            self._state = ModuleState(root)
         contents = self._state.read()
         if not contents.all_names:
             raise ValueError(f"This {type(root).__name__} holds no tensors, so there is nothing to sync.")
@@ -54,9 +52,11 @@ class TensorTarget:
         self._aliased = {name for name, tensor in pairs if storage_users(tensor.untyped_storage()) > 1}
 
     def follow(self, name: str, manifest: Manifest) -> None:
-        self._name, self._manifest = name, manifest
+        """Raises, and goes on with the publisher that it had, if the target does not fit."""
+        self._name = name
+        self._match(self._state.read(), manifest)
+        self._manifest = manifest
         self._planned: Whereabouts | None = None
-        self._plan()
 
     def _plan(self) -> Contents:
         """Read the target and, if it has changed, work out again where each tensor comes from."""
@@ -64,7 +64,7 @@ class TensorTarget:
         if self._planned and self._planned.matches(contents):
             return contents
         self._planned = None
-        self._deliveries = self._match(contents)
+        self._deliveries = self._match(contents, self._manifest)
         self._extents = [delivery.route.extent for delivery in self._deliveries]
         self._copiers: dict[torch.device, tuple[Copier, list[Pair]]] = {}
         # Where the target uses one piece of memory twice, each version's values for it must agree.
@@ -76,11 +76,10 @@ class TensorTarget:
         self._planned = Whereabouts(contents)
         return contents
 
-    def _match(self, contents: Contents) -> list[Pair]:
+    def _match(self, contents: Contents, manifest: Manifest) -> list[Pair]:
         contents.check_supported()
-        manifest = self._manifest
         pairs = manifest.pair(contents)
-        only_here = manifest.unpublished(contents, pairs)
+        only_here = [] if self._strict == "source" else manifest.unpublished(contents, pairs)
         only_there = manifest.unheld(contents.all_names)
         problems = misfits(contents, pairs, dtype=None, cast=self._cast)
         matched = [pair for pair in pairs if pair.extents]
@@ -89,8 +88,8 @@ class TensorTarget:
         refuse(
             f"The target does not fit publisher {self._name!r}, so nothing was written:",
             problems,
-            "Build both sides from one model. For floats of another type pass cast=True, for a part of the "
-            "model strict=False, and for another layout a function as the source or the target.",
+            "Build both sides from one model. For floats of another type pass cast=True, for a source that is a "
+            'part of the target strict="source", and for another layout a function as the source or the target.',
         )
         if self._left_alone != only_here + only_there:
             warn(
@@ -124,7 +123,7 @@ class TensorTarget:
             self.is_mixed = True
             write()
             torch.clear_autocast_cache()  # It holds casts of the old weights.
-            self.version, self.is_mixed = slot.version, False
+            self.version, self.run_id, self.is_mixed = slot.version, self._manifest.run_id, False
 
         try:
             commit()
@@ -246,7 +245,7 @@ class TensorTarget:
             if extent.nbytes and not same_bits(tensor, extent.view(slot.buffer).to(tensor.dtype)):
                 names += [contents.names[position] for position in delivery.positions]
         for name, value in self._extras_for(contents, slot).items():
-            if not _extra_state.same(contents.extras[name].get(), value):
+            if digest(contents.extras[name].get()) != digest(value):
                 names.append(name)
         return names
 

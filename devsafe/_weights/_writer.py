@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -14,7 +15,18 @@ from devsafe._core._errors import DevsafeError, SharedMemoryError
 from devsafe._ipc import _handles, _regions, _removal, _system
 from devsafe._ipc._regions import Region
 from devsafe._weights import _channel
-from devsafe._weights._channel import FORMAT, HEADER, LENGTH, SLOT, VERSION, Head, Slot
+from devsafe._weights._channel import (
+    CLOSED,
+    DURATION,
+    FORMAT,
+    HEADER,
+    LENGTH,
+    PUBLISHED_AT,
+    SLOT,
+    VERSION,
+    Head,
+    Slot,
+)
 from devsafe._weights._manifest import Manifest
 
 # Writes a version's tensors into a slot, and returns its extra state.
@@ -38,13 +50,16 @@ class Writer:
     def __init__(self, name: str, manifest: Manifest) -> None:
         self._manifest = manifest
         self._slots: dict[int, Slot] = {}
+        self.version = 0  # the latest
         self._made = 0  # the number of the newest slot
         self._writes = 0
         self._last_used: dict[int, int] = {}  # for each slot, the count of writes when it was last claimed
         self._interrupted = False  # a write was cut short, and may have left locks and files
         _channel.remove_dead_publishers()
-        text = manifest.encode()
+        text = replace(manifest, name=name).encode()
         self._head = Head(_claim_name(name, HEADER + len(text)))
+        self._head.region.memory[HEADER:] = text
+        self._head.words[LENGTH] = len(text)
         self._finalizer = weakref.finalize(self, _close, self._head, self._slots)
         _system.after_fork(self._leave_to_parent)
         try:
@@ -55,15 +70,13 @@ class Writer:
         except BaseException:
             self.close()
             raise
-        self._head.region.memory[HEADER:] = text
-        self._head.words[LENGTH] = len(text)
         self._head.words[FORMAT] = _channel.THIS_FORMAT  # Last, since it lets readers in.
 
     def write(self, prepare: Callable[[], Fill], version: int | None = None) -> int:
         """Make a version. `prepare` does all that can be checked before a slot is touched."""
         if self._interrupted:
             self.recover()
-        version = next_version(self._head.words[VERSION], version)
+        version = next_version(self.version, version)
         fill = prepare()
         try:
             self.commit(version, fill(self.begin()))
@@ -75,6 +88,7 @@ class Writer:
     def begin(self) -> Slot:
         """A locked slot that holds no version. `commit` or `recover` must follow."""
         self._interrupted = True
+        self._begun_at = time.time_ns()
         self._drafted = self._claim()
         self._writes += 1
         self._last_used[self._drafted] = self._writes
@@ -101,7 +115,7 @@ class Writer:
         for number, slot in self._slots.items():
             slot.region.unlock()
             # A reader may have seen this version already, so its number must not be used again.
-            if slot.version > self._head.words[VERSION]:
+            if slot.version > self.version:
                 self._announce(number)
         for suffix in set(self._head.region.parts()) - set(map(str, self._slots)):
             _removal.remove(f"{self._head.region.name}.{suffix}")
@@ -111,7 +125,9 @@ class Writer:
         slot = self._slots[number]
         slot.region.unlock()
         self._head.words[SLOT] = number
-        self._head.words[VERSION] = slot.version
+        self._head.words[PUBLISHED_AT] = time.time_ns()
+        self._head.words[DURATION] = max(time.time_ns() - self._begun_at, 0)
+        self.version = self._head.words[VERSION] = slot.version
         self._head.region.wake()
 
     def _claim(self) -> int:
@@ -142,9 +158,10 @@ class Writer:
         self._slots[self._made] = slot
         return self._made
 
-    def close(self) -> None:
-        """If Ctrl-C cuts this short, another call or the finalizer does the rest."""
+    def close(self, *, finished: bool = False) -> None:
+        """`finished` tells readers that no restart will follow. After Ctrl-C, another call does the rest."""
         if self._finalizer.alive:
+            self._head.words[CLOSED] |= finished
             _close(self._head, self._slots)
             self._finalizer.detach()
         vars(self).pop("_head", None)

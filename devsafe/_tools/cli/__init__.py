@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import devsafe
 
-SUBCOMMANDS = ("run-all", "sim", "check", "doctor")
+SUBCOMMANDS = ("run-all", "sim", "check", "doctor", "status")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,172 @@
+"""A number for each entry of a state dict. Users log these, so the definition must never change.
+
+A tensor's bytes, in row-major order, are read as little-endian int32 words. Each word is multiplied by an odd
+weight for its position, and the products are summed modulo 2**64. Zeros add nothing, so the sums of shards add up
+to that of the whole. The number is a hash of the dtype, the shape and the sum.
+"""
+
+import functools
+import hashlib
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devsafe._core._backend import wait_for_cards
+from devsafe._core.tensors._layout import Box, tied_groups
+from devsafe._core.tensors._pump import pieces
+from devsafe._core.tensors._shards import Sharding
+from devsafe._weights._manifest import require_float, sent_dtype
+from devsafe._weights._ranks import Ranks, mesh_ranks, reporting_failure
+from devsafe._weights._source import Producer, Weights, reader_of
+from devsafe._weights._state import Contents
+
+# A position's weight is a table's entry for its place in a block, times a hash of the block's number.
+_BLOCK_WORDS = 2**18
+# The most elements that are cast or put in order at a time.
+_RUN = 2**20
+
+
+def fingerprint(source: Weights | Producer, *, dtype: torch.dtype | None = None) -> dict[str, int]:
+    """One number for each name of `state_dict()`, in its order, to compare weights in different processes.
+
+    It depends on the dtype, the shape and each value at its position, and not on the device, the strides or the
+    sharding. It is computed where the tensors are. It guards against accidents, not against forgery.
+
+    Args:
+        source: whatever a `WeightPublisher` takes. If it holds DTensors, every rank of their mesh calls this.
+        dtype: cast floats to this first, as `WeightPublisher(dtype=...)` does.
+
+    Returns:
+        Numbers below 2**63, which are the same in every release.
+
+    Raises:
+        DevsafeError: the source holds something that a publisher would refuse.
+    """
+    require_float(dtype)
+    prints: dict[str, Any] = {}
+    shardings: list[Sharding] = []
+    sums = _Sums()
+    with reporting_failure():
+        for contents in reader_of(source)():
+            wait_for_cards()
+            contents.check_supported()
+            prints |= dict.fromkeys(contents.all_names)
+            prints |= {name: digest(value) for name, value in contents.extra_values().items()}
+            shardings += map(Sharding.of, contents.sharded.values())
+            sums.add(contents, dtype)
+            del contents  # before a generator makes its next tensor
+        own = sums.fetch()
+    ranks = []
+    if shardings:
+        ranks = Ranks(mesh_ranks(shardings)).together(lambda: own)
+    for name, form in sums.forms.items():
+        # A part that several ranks hold counts once. This rank's copy comes last, so a replica that differs shows.
+        parts = {box: total for held in (*ranks, own) for box, total in held[name].items()}
+        prints[name] = _hash(form, sum(parts.values()) % 2**64)
+    return prints
+
+
+def digest(value: Any) -> int:
+    """The number for extra state. Like a tensor's, it does not depend on devices."""
+    if isinstance(value, Tensor):
+        dense = value.dequantize() if value.is_quantized else value.to_dense()
+        return fingerprint(lambda: {"": dense})[""]
+    if isinstance(value, Mapping):
+        return _hash("mapping", sorted(map(digest, value.items())))
+    if isinstance(value, set | frozenset):
+        return _hash("set", sorted(map(digest, value)))
+    if isinstance(value, list | tuple):
+        return _hash("sequence", list(map(digest, value)))
+    if isinstance(value, int | float | complex | str | bytes | type | torch.dtype | None):
+        return _hash(value)
+    return digest(value.__reduce_ex__(2)[1:3])
+
+
+def _hash(*values: object) -> int:
+    return int.from_bytes(hashlib.blake2b(ascii(values).encode(), digest_size=8).digest(), "little") >> 1
+
+
+@functools.cache
+def _table() -> Tensor:
+    noise = bytearray(hashlib.shake_128(b"devsafe fingerprint").digest(8 * _BLOCK_WORDS))
+    return torch.frombuffer(noise, dtype=torch.int64) | 1
+
+
+def _workspace(device: torch.device) -> tuple[Tensor, Tensor]:
+    """The table, and room for a block. New memory for each block would cost more than the arithmetic."""
+    return _table().to(device), torch.empty_like(_table(), device=device)
+
+
+class _Sums:
+    """The sums over what this rank holds. They stay on their devices until `fetch`."""
+
+    def __init__(self) -> None:
+        self.forms: dict[str, str] = {}  # each name's dtype and shape
+        # For each device: the names and the part that a sum belongs to, its block, and the sum.
+        self._rows: dict[torch.device, list[tuple[list[str], Box | None, int, Tensor]]] = defaultdict(list)
+        self._workspace = functools.cache(_workspace)
+
+    @torch.inference_mode()
+    def add(self, contents: Contents, dtype: torch.dtype | None) -> None:
+        for group in tied_groups(contents.tensors):
+            tensor, box = contents.tensors[group[0]], contents.box(group[0])
+            shape, sent = tuple(contents.whole(group[0]).shape), sent_dtype(tensor.dtype, dtype)
+            names = [contents.names[position] for position in group]
+            self.forms.update(dict.fromkeys(names, f"{sent} {shape}"))
+            for start, run in _runs(tensor, box, shape, 0):
+                for block, total in self._weigh(run.to(sent), start * sent.itemsize):
+                    self._rows[total.device].append((names, box, block, total))
+
+    def _weigh(self, run: Tensor, start: int) -> Iterator[tuple[int, Tensor]]:
+        """The sum for each block that `run` touches, if it begins `start` bytes into the whole."""
+        data = run.resolve_conj().resolve_neg().contiguous().as_strided([run.numel()], [1]).view(torch.uint8)
+        if start % 4 or data.nbytes % 4 or data.storage_offset() % 4:
+            data = torch.nn.functional.pad(data, (start % 4, 4 + -(start + data.nbytes) % 4))
+        words = data.view(torch.int32)
+        block, place = divmod(start // 4, _BLOCK_WORDS)
+        table, scratch = self._workspace(words.device)
+        done = 0
+        while done < words.numel():
+            count = min(words.numel() - done, _BLOCK_WORDS - place)
+            weights, wide = table[place : place + count], scratch[:count].copy_(words[done : done + count])
+            # dot is quicker, but only the CPU has it for integers.
+            yield block, wide.dot(weights) if wide.is_cpu else wide.mul_(weights).sum()
+            done, block, place = done + count, block + 1, 0
+
+    def fetch(self) -> dict[str, Counter[Box | None]]:
+        """Each name's part and its sum, with one download from each device."""
+        totals: dict[str, Counter[Box | None]] = defaultdict(Counter)
+        for rows in self._rows.values():
+            values = torch.stack([total for *_, total in rows]).tolist()
+            for (names, box, block, _), value in zip(rows, values, strict=True):
+                for name in names:
+                    totals[name][box] += value * (_hash(block) | 1)
+        return totals
+
+
+def _runs(
+    tensor: Tensor, box: Box | None, shape: tuple[int, ...], start: int
+) -> Iterator[tuple[int, Tensor]]:
+    """Runs of the whole tensor of `shape`, each with the number of its first element. Outside `box` they are 0."""
+    if not tensor.numel():
+        return
+    row = math.prod(shape[1:])
+    if box:
+        start += box[0][0] * row
+    if box is None or tensor.shape[1:] == shape[1:]:
+        for piece in pieces(tensor, _RUN):
+            yield start, piece
+            start += piece.numel()
+    elif row > _RUN:
+        for number, inner in enumerate(tensor.unbind()):
+            yield from _runs(inner, box[1:], shape[1:], start + number * row)
+    else:
+        for rows in tensor.split(_RUN // row):
+            padded = rows.new_zeros((len(rows), *shape[1:]))
+            padded[(..., *(slice(at, at + length) for at, length in box[1:]))] = rows
+            yield start, padded
+            start += padded.numel()
