@@ -75,6 +75,21 @@ class DevsafeByIpc(Devsafe):
     transport = "ipc"
 
 
+class DevsafeToAFunction(Devsafe):
+    """As an engine's `load_weights` takes them."""
+
+    @classmethod
+    def join(cls, name: str, model: nn.Module, device: str) -> Receive:
+        parameters = {key: parameter.detach() for key, parameter in model.named_parameters()}
+
+        def load_weights(weights: Any) -> None:
+            for key, tensor in weights:
+                if key in parameters:
+                    parameters[key].copy_(tensor)
+
+        return super().join(name, load_weights, device)
+
+
 class BareIpc:
     """The least that a sync on one card can do: into tensors shared by torch's own CUDA IPC, and out again."""
 
@@ -203,4 +218,10 @@ ON_CPU = {
     "TensorDict": SharedTensorDict,
     "Queue": Queue,
 }
-ON_CARD = {"devsafe": Devsafe, "devsafe ipc": DevsafeByIpc, "bare IPC": BareIpc, "Queue": Queue}
+ON_CARD = {
+    "devsafe": Devsafe,
+    "devsafe function": DevsafeToAFunction,
+    "devsafe ipc": DevsafeByIpc,
+    "bare IPC": BareIpc,
+    "Queue": Queue,
+}

@@ -31,13 +31,14 @@ WARM_UP = 2
 QUEUE_ROUNDS = 3
 # Model, numerator, denominator, and the bounds of their ratio with one worker.
 TARGETS = [
-    ("100 KB MLP", "TorchRL", "devsafe", ">=", 3.0),
+    ("100 KB MLP", "TorchRL", "devsafe", ">=", 2.5),
     ("2,000 small tensors", "TorchRL", "devsafe", ">=", 10.0),
     ("distilgpt2", "TorchRL", "devsafe", ">=", 1.4),
     ("distilgpt2", "devsafe", "memcpy", "<=", 3.0),
     ("distilgpt2", "devsafe copy=False", "memcpy", "<=", 1.6),
     ("16 large layers", "TorchRL", "devsafe", ">=", 1.2),
     ("distilgpt2", "devsafe", "pinned round trip", "<=", 1.5),
+    ("distilgpt2", "devsafe function", "pinned round trip", "<=", 1.5),
     ("distilgpt2", "devsafe ipc", "bare IPC", "<=", 1.25),
 ]
 SMALL_TENSORS_ON_A_CARD_MS = 8

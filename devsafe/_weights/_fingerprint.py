@@ -51,7 +51,9 @@ def fingerprint(source: Weights | Producer, *, dtype: torch.dtype | None = None)
     shardings: list[Sharding] = []
     sums = _Sums()
     with reporting_failure():
-        for contents in reader_of(source)():
+        # A mapping is read only once here, so it need not be one that can follow its model.
+        parts = [Contents.of_mapping(source)] if isinstance(source, Mapping) else reader_of(source)()
+        for contents in parts:
             wait_for_cards()
             contents.check_supported()
             prints |= dict.fromkeys(contents.all_names)
@@ -65,8 +67,8 @@ def fingerprint(source: Weights | Producer, *, dtype: torch.dtype | None = None)
         ranks = Ranks(mesh_ranks(shardings)).together(lambda: own)
     for name, form in sums.forms.items():
         # A part that several ranks hold counts once. This rank's copy comes last, so a replica that differs shows.
-        parts = {box: total for held in (*ranks, own) for box, total in held[name].items()}
-        prints[name] = _hash(form, sum(parts.values()) % 2**64)
+        by_box = {box: total for held in (*ranks, own) for box, total in held[name].items()}
+        prints[name] = _hash(form, sum(by_box.values()) % 2**64)
     return prints
 
 
@@ -74,7 +76,7 @@ def digest(value: Any) -> int:
     """The number for extra state. Like a tensor's, it does not depend on devices."""
     if isinstance(value, Tensor):
         dense = value.dequantize() if value.is_quantized else value.to_dense()
-        return fingerprint(lambda: {"": dense})[""]
+        return fingerprint({"": dense})[""]
     if isinstance(value, Mapping):
         return _hash("mapping", sorted(map(digest, value.items())))
     if isinstance(value, set | frozenset):

@@ -157,9 +157,12 @@ class Reader:
     def stop(self) -> None:
         """End a wait in another thread, and any later one."""
         self._stopped = True
-        self._head.region.wake()
+        if head := vars(self).get("_head"):
+            head.region.wake()
 
     def close(self) -> None:
+        if "_head" not in vars(self):
+            return
         self.entry.close()
         self._drop(list(self._slots))
         # On Windows, a writer that has ended could not remove the files that this reader had mapped.
@@ -167,6 +170,7 @@ class Reader:
             with contextlib.suppress(SharedMemoryError):
                 _channel.remove_dead_publishers()
         self._head.region.close()
+        del self._head, self.entry  # and so their mappings
 
 
 def open_head(name: str) -> Head | None:

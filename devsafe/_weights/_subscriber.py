@@ -192,6 +192,7 @@ class WeightSubscriber:
             self._join(0.0)
             self._leases.clear()
             dead.close()
+        self._calls.require_open()  # A close in another thread may have stopped only the dead one.
 
     def _pull_together(self, ranks: Ranks, deadline: float, at_least: int | None) -> int | None:
         asked, satisfied = zip(*ranks.together(lambda: (at_least, self._is_satisfied(at_least))), strict=True)
@@ -286,7 +287,7 @@ class WeightSubscriber:
 
     def close(self) -> None:
         """Leave. The target keeps its weights. A pull that is waiting in another thread raises."""
-        self._calls.close(self._release, interrupt=self._reader.stop)
+        self._calls.close(self._release, interrupt=lambda: self._reader.stop())
 
     def _release(self) -> None:
         self._leases.clear()

@@ -3,7 +3,6 @@
 import gc
 import os
 import pickle
-import warnings
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -34,13 +33,11 @@ def baseline():
     return torch.cuda.memory_allocated()
 
 
-def test_auto_uses_handles_where_the_probe_has_seen_them_work():
-    assert probe_ipc("cuda", fresh=True) == (True, "a tensor crossed between two processes intact", True)
-    with warnings.catch_warnings(action="error"):
-        assert receivers.make(100, "cuda").transport == "ipc"
+def test_the_probe_sees_handles_work():
+    assert probe_ipc("cuda") == (True, "a tensor crossed between two processes intact", True)
 
 
-@pytest.mark.parametrize("transport", ["auto", "host"])
+@pytest.mark.parametrize("transport", ["auto", "host", "ipc"])
 def test_every_route(pool, transport):
     found = receivers.by_every_route(lambda: receivers.make(100, "cuda", transport), pool)
     assert found == dict.fromkeys(["pool", "queue", "argument", "pipe"], EXPECTED)
@@ -75,7 +72,7 @@ def test_host_and_card_tensors_together(pool, transport):
 
 
 def test_handles_can_be_passed_on_and_come_back(pool):
-    returned = pool.apply(receivers.pass_on, (receivers.make(100, "cuda"),))
+    returned = pool.apply(receivers.pass_on, (receivers.make(100, "cuda", "ipc"),))
     assert returned.transport == "ipc"
     assert read(returned) == pool.apply(read, (returned,)) == EXPECTED
 
@@ -90,7 +87,7 @@ def test_card_memory_is_flat_over_100_rounds(pool, baseline, receiver):
     """verl#6958, whether the parcel is opened, only received, or never sent."""
     size, reserved = 2**18, []
     for _ in range(100):
-        parcel = receivers.make(size, "cuda")
+        parcel = receivers.make(size, "cuda", "ipc")
         if receiver:
             pool.apply(receiver, (parcel,))
         assert torch.cuda.memory_allocated() - baseline <= 4 * 4 * size
@@ -102,7 +99,7 @@ def test_card_memory_is_flat_over_100_rounds(pool, baseline, receiver):
 
 def test_a_receiver_keeps_the_memory_until_it_is_killed(baseline):
     with running(receivers.receive_and_wait) as (_, pipe):
-        pipe.send(receivers.make(100, "cuda"))
+        pipe.send(receivers.make(100, "cuda", "ipc"))
         assert pipe.recv() == "ipc"
         assert not eventually(lambda: torch.cuda.memory_allocated() == baseline, seconds=0.3)
     assert eventually(lambda: torch.cuda.memory_allocated() == baseline)
@@ -118,7 +115,7 @@ def test_close_frees_what_never_arrived(baseline):
 
 def test_no_handle_is_opened_after_its_sender_has_died(monkeypatch):
     """pytorch#45831"""
-    with running(receivers.send_and_wait, 100, "cuda", pipe_first=True) as (_, pipe):
+    with running(receivers.send_and_wait, 100, "cuda", "ipc", pipe_first=True) as (_, pipe):
         parcel = pipe.recv()
         assert (parcel.transport, read(parcel)) == ("ipc", EXPECTED)
     monkeypatch.setattr(
@@ -137,7 +134,7 @@ def test_what_was_read_while_the_sender_died_is_discarded(monkeypatch):
         return buffer
 
     monkeypatch.setattr("devsafe._core._torch_private.open_handle", open_then_kill)
-    with running(receivers.send_and_wait, 100, "cuda", pipe_first=True) as (sender, pipe):
+    with running(receivers.send_and_wait, 100, "cuda", "ipc", pipe_first=True) as (sender, pipe):
         assert isinstance(read(pipe.recv()), PeerGoneError)
 
 

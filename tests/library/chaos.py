@@ -27,7 +27,12 @@ from tests.processes import LOOPBACK
 # Big enough that most signals land inside a copy.
 WIDTH = 1000
 COPIES = [True, True, False]
+# The others subscribe anew after each death.
+FOLLOWS = [False, True, True]
+# The publisher waits for its subscribers now and then. One that is stopped makes it give up.
+WAIT_EVERY, WAIT_SECONDS = 10, 0.2
 PUBLISHER = len(COPIES)
+WAITS = PUBLISHER + 1
 # Each publisher fills its versions from its own range, so that a mix of two publishers shows too.
 RANGE = 100_000
 
@@ -36,30 +41,44 @@ def lead(counts, generation):
     model = Counted(WIDTH)
     publisher = WeightPublisher(model, name="chaos")
     for version in range(1, RANGE):
-        fill(model, generation % 100 * RANGE + version)
+        fill(model, generation % 160 * RANGE + version)
         assert publisher.publish() == version
         counts[PUBLISHER] += 1
+        if version % WAIT_EVERY == 0:
+            before = {subscriber.pid for subscriber in publisher.subscribers}
+            if publisher.wait_for(version, WAIT_SECONDS):
+                after = publisher.subscribers
+                assert all(one.version == version for one in after if one.pid in before), after
+                assert len(after) <= len(COPIES), f"the dead are listed: {after}"
+                counts[WAITS] += 1
 
 
 def follow(counts, index):
     model = Counted(WIDTH)
     while True:
-        with WeightSubscriber("chaos", model, copy=COPIES[index], timeout=None) as subscriber:
+        options = {"copy": COPIES[index], "follow": FOLLOWS[index]}
+        with WeightSubscriber("chaos", model, timeout=None, **options) as subscriber:
             value = held(model)
-            with contextlib.suppress(PeerGoneError):
+            try:
                 while True:
-                    before = subscriber.version
+                    before, run_id, generation = subscriber.version, subscriber.run_id, value // RANGE
                     version = subscriber.pull(timeout=None)
                     value = held(model)
-                    assert before < version == subscriber.version == value % RANGE
+                    assert version == subscriber.version == value % RANGE
+                    if subscriber.run_id == run_id:
+                        assert version > before and value // RANGE == generation
+                    else:
+                        assert run_id is None or (FOLLOWS[index] and value // RANGE != generation)
                     counts[index] += 1
+            except PeerGoneError as error:
+                assert not FOLLOWS[index] and not error.closed
             assert held(model) == value
 
 
 class Run:
     def __init__(self, folder):
         self.folder, self.generation = folder, 0
-        self.counts = CONTEXT.RawArray("q", PUBLISHER + 1)
+        self.counts = CONTEXT.RawArray("q", WAITS + 1)
         self.processes = [self.launch(index) for index in range(PUBLISHER + 1)]
         self.peaks = Counter()
 
@@ -116,12 +135,14 @@ def chaos(versions, faults, seed, folder):
             process.join()
     # A subscriber without copy holds two versions while it moves from one to the next.
     assert run.peaks["slots"] <= 2 + len(COPIES) + COPIES.count(False)
+    assert run.counts[WAITS], "no wait ended in time"
     assert run.peaks["descriptors"] <= 48
     WeightPublisher(Counted()).close()
     assert not os.listdir(folder), "shared memory leaked"
     return {
         "versions": run.counts[PUBLISHER],
         "pulls checked": sum(run.counts[:PUBLISHER]),
+        "waits that ended in time": run.counts[WAITS],
         **dealt,
         **run.peaks,
     }

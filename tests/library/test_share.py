@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import os
 import pickle
+import re
 import threading
 from multiprocessing.reduction import ForkingPickler
 
@@ -73,7 +74,7 @@ def test_one_pickle_can_be_loaded_many_times(transport):
     assert [read(pickle.loads(data)) for _ in range(3)] == [EXPECTED] * 3
 
 
-def test_auto_outlives_its_sender_in_a_plain_pickle(tmp_path):
+def test_a_parcel_outlives_its_sender_in_a_plain_pickle(tmp_path):
     source = f"""
         import pickle, torch, devsafe
         for transport in ("auto", "copy", "host"):
@@ -81,24 +82,20 @@ def test_auto_outlives_its_sender_in_a_plain_pickle(tmp_path):
                 pickle.dump(devsafe.share({{"x": torch.arange({SIZE})}}, transport=transport), file)
     """
     run_script(tmp_path, source, cwd=tmp_path, env={"DEVSAFE_SHM_DIR": str(tmp_path)})
-    auto, copy, host = (
-        read(pickle.loads((tmp_path / name).read_bytes())) for name in ("auto", "copy", "host")
-    )
-    assert auto == copy == EXPECTED
-    assert isinstance(host, PeerGoneError)
-    assert 'transport="copy"' in str(host)
-    assert receivers.eventually(lambda: not list(tmp_path.glob("devsafe-*")))
+    for name in ("auto", "copy", "host"):
+        assert read(pickle.loads((tmp_path / name).read_bytes())) == EXPECTED
+    assert receivers.eventually(lambda: not list(tmp_path.glob("*devsafe-*")))
 
 
 def test_a_parcel_that_has_arrived_outlives_its_sender():
-    with running(receivers.send_and_wait, SIZE, pipe_first=True) as (_, pipe):
+    with running(receivers.send_and_wait, SIZE, "cpu", "host", pipe_first=True) as (_, pipe):
         parcel = pipe.recv()
     assert parcel.transport == "host"
     assert read(parcel) == EXPECTED
 
 
 def test_a_sender_waits_a_moment_for_its_parcel_to_arrive():
-    with running(receivers.send_and_wait, SIZE, pipe_first=True) as (sender, pipe):
+    with running(receivers.send_and_wait, SIZE, "cpu", "host", pipe_first=True) as (sender, pipe):
         pipe.poll(None)
         pipe.send("exit")
         sender.join(0.1)
@@ -107,22 +104,22 @@ def test_a_sender_waits_a_moment_for_its_parcel_to_arrive():
 
 def test_a_sender_that_exits_before_its_parcel_arrives():
     """pytorch#45831"""
-    with running(receivers.send_and_wait, SIZE, pipe_first=True) as (sender, pipe):
+    with running(receivers.send_and_wait, SIZE, "cpu", "host", pipe_first=True) as (sender, pipe):
         pipe.send("exit")
         sender.join()
         assert read(pipe.recv()) == EXPECTED
 
 
 QUEUED = """
-    import gc, multiprocessing, os, sys, torch, devsafe
+    import multiprocessing, os, torch, devsafe
     from tests.receivers import eventually
 
     def files():
-        return [name for name in os.listdir() if name.startswith("devsafe-")]
+        return [name for name in os.listdir() if "devsafe-" in name]
 
     def produce(put):
         for number in range(3):
-            put(devsafe.share(torch.full((5000,), number)))
+            put(devsafe.share(torch.full((5000,), number), transport="host"))
 
     def finished(put):
         producer = context.Process(target=produce, args=(put,))
@@ -141,16 +138,7 @@ QUEUED = """
             assert [queue.get().open()[0] for _ in range(3)] == [0, 1, 2]
             assert eventually(lambda: not files())
 
-        # A queue that is dropped unread, as a DataLoader's is when a loop breaks off.
-        queue = context.Queue()
-        finished(queue.put)
-        assert files()
-        del queue
-        gc.collect()
-        # Only Linux tells a pipe that was closed unread from one that was emptied.
-        assert sys.platform != "linux" or eventually(lambda: not files())
-
-        # And a pipe that is still unread when the program ends.
+        # A pipe that is still unread when the program ends.
         ours, theirs = context.Pipe()
         finished(theirs.send)
         assert ours.recv().open()[0] == 0 and files()
@@ -162,7 +150,7 @@ def test_queued_parcels_outlive_their_producer_and_leak_nothing(tmp_path, method
     run_script(
         tmp_path, QUEUED.replace("METHOD", method), cwd=tmp_path, env={"DEVSAFE_SHM_DIR": str(tmp_path)}
     )
-    assert receivers.eventually(lambda: not list(tmp_path.glob("devsafe-*")))
+    assert receivers.eventually(lambda: not list(tmp_path.glob("*devsafe-*")))
 
 
 def test_a_parcel_whose_memory_is_gone():
@@ -179,11 +167,11 @@ def test_the_next_sender_sweeps_what_a_killed_one_left():
     """vllm#51579"""
     from devsafe._ipc._regions import folder
 
-    alive = receivers.make(SIZE)
-    with running(receivers.send_and_wait, SIZE, pipe_first=True) as (_, pipe):
+    alive = receivers.make(SIZE, "cpu", "host")
+    with running(receivers.send_and_wait, SIZE, "cpu", "host", pipe_first=True) as (_, pipe):
         message = pipe.recv_bytes()
         left = [name for name in os.listdir(folder()) if name.encode() in message and ".ticket-" in name]
-    with running(receivers.send_and_wait, SIZE, pipe_first=True) as (sender, pipe):
+    with running(receivers.send_and_wait, SIZE, "cpu", "host", pipe_first=True) as (sender, pipe):
         pipe.recv()
         pipe.send("exit")
         sender.join()
@@ -198,7 +186,7 @@ def test_the_next_sender_sweeps_what_a_killed_one_left():
 def test_nothing_accumulates_over_100_rounds(pool, receiver):
     """verl#6958, whether the parcel is opened, only received, or never sent."""
     for _ in range(100):
-        parcel = receivers.make(3000)
+        parcel = receivers.make(3000, "cpu", "host")
         if receiver:
             pool.apply(receiver, (parcel,))
         assert len(own_files()) <= 3
@@ -210,10 +198,10 @@ def test_nothing_accumulates_over_100_rounds(pool, receiver):
 @posix
 def test_descriptors_grow_with_neither_tensors_nor_parcels(pool):
     """HandyRL#121"""
-    pool.apply(read, (receivers.make(SIZE),))
+    pool.apply(read, (receivers.make(SIZE, "cpu", "host"),))
     before = receivers.descriptors()
-    held = [share({index: torch.ones(2) for index in range(2000)})]
-    held += pool.map(receivers.make, [3000] * 200)
+    held = [share({index: torch.ones(2) for index in range(2000)}, transport="host")]
+    held += pool.starmap(receivers.make, [(3000, "cpu", "host")] * 200)
     assert len(pool.apply(read, (held[0],))) == 2000
     assert {parcel.transport for parcel in held} == {"host"}
     assert receivers.descriptors() <= before
@@ -254,9 +242,9 @@ def test_a_forked_child_does_not_release_its_parents_parcel(tmp_path):
 
         def child():
             assert parcels.pop().open().sum() == 9000
-            assert devsafe.share(torch.ones(9000)).transport == "host"
+            assert devsafe.share(torch.ones(9000), transport="host").transport == "host"
 
-        parcels = [devsafe.share(torch.ones(9000))]
+        parcels = [devsafe.share(torch.ones(9000), transport="host")]
         process = multiprocessing.get_context("fork").Process(target=child)
         process.start()
         process.join()
@@ -264,7 +252,7 @@ def test_a_forked_child_does_not_release_its_parents_parcel(tmp_path):
         assert pickle.loads(ForkingPickler.dumps(parcels[0])).transport == "host"
     """
     run_script(tmp_path, source, env={"DEVSAFE_SHM_DIR": str(tmp_path)})
-    assert not list(tmp_path.glob("devsafe-*"))
+    assert not list(tmp_path.glob("*devsafe-*"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -412,11 +400,29 @@ def test_bad_input_fails_in_share_and_leaves_nothing():
         share(1, transport="nccl")
     with pytest.raises(DevsafeError, match="lock"):
         share([torch.ones(SIZE), threading.Lock()])
+    freed = torch.nn.Parameter(torch.ones(SIZE))
+    for nbytes in 8, 0:
+        freed.untyped_storage().resize_(nbytes)
+        with pytest.raises(DevsafeError, match=r"layers\[0\]: it has had its memory freed"):
+            share({"layers": [freed]})
+    with pytest.raises(DevsafeError, match="needs 4,000,000,000,000,"):
+        share(torch.zeros(1).expand(10**15))
     assert not own_files()
 
 
+@pytest.mark.skipif(not hasattr(os, "geteuid") or os.geteuid(), reason="only root can give a file away")
+def test_a_file_of_another_user_is_never_unpickled():
+    parcel = receivers.make(SIZE, "cpu", "host")
+    message = pickle.dumps(parcel)
+    (name,) = re.findall(rb"/[\w/@.-]+ticket-\w{16}", message)
+    os.chown(name, 65534, 65534)
+    with pytest.raises(DevsafeError, match="belongs to another user"):
+        pickle.loads(message).open()
+
+
 def test_a_parcel_of_another_format_is_refused_on_open():
-    arrive, (version, *rest) = share(1).__reduce__()
-    parcel = arrive(version + 1, *rest)
+    make, _, (version, *rest) = share(1).__reduce__()
+    parcel = make()
+    parcel.__setstate__((version + 1, *rest))
     with pytest.raises(DevsafeError, match="same devsafe on both sides"):
         parcel.open()

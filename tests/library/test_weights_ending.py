@@ -1,6 +1,7 @@
 """The last version, the name and the memory, when a publisher or subscriber ends in an awkward way."""
 
 import collections
+import itertools
 import os
 import signal
 import threading
@@ -9,10 +10,21 @@ import time
 import pytest
 import torch
 
-from devsafe import DevsafeError, PeerGoneError, SharedMemoryError, WeightPublisher, WeightSubscriber
+from devsafe import DevsafeError, PeerGoneError, SharedMemoryError, WeightPublisher, WeightSubscriber, share
 from tests.library.test_weights_lifetime import interrupted
 from tests.library.tmpfs import linux, run_in_tmpfs
-from tests.library.weights import CONTEXT, Counted, child, held, is_emptied, posix, receive, slots, step
+from tests.library.weights import (
+    CONTEXT,
+    Counted,
+    child,
+    held,
+    is_emptied,
+    posix,
+    receive,
+    slots,
+    start,
+    step,
+)
 
 pytestmark = pytest.mark.usefixtures("shm_folder")
 
@@ -145,6 +157,58 @@ def test_ctrl_c_at_any_line_of_adding_or_retiring_a_slot_strands_no_copy(shm_fol
             assert len(slots(shm_folder)) == 2, line
             line += 1
     assert line > 500
+
+
+def test_ctrl_c_at_any_line_of_close_keeps_the_last_version():
+    for line in itertools.count(1):
+        publisher = WeightPublisher({"w": torch.ones(1)})
+        keeping, plain = (
+            WeightSubscriber(publisher.name, {"w": torch.ones(1)}, keep=k) for k in (True, False)
+        )
+        assert publisher.publish() == keeping.pull()
+        publisher.publish(), publisher.publish()
+        was_reached = interrupted(publisher.close, line)
+        publisher.close()
+        assert plain.pull() == 3, line
+        if not was_reached:
+            break
+    assert line > 100
+
+
+def test_a_share_leaves_a_killed_publishers_last_version_alone():
+    with child(run_ahead) as (_, pipe):
+        subscriber = WeightSubscriber("policy", Counted(), keep=True, timeout=60)
+        pipe.send(1)
+        assert receive(pipe) == subscriber.pull()
+        pipe.send(2)
+        receive(pipe)
+    start(share_by_host).join()
+    assert subscriber.pull() == 3
+
+
+def share_by_host():
+    share(torch.ones(1), transport="host")
+
+
+NO_ROOM_AT_THE_END = """
+import os, shutil, pytest, torch
+from devsafe import PeerGoneError, SharedMemoryError, WeightPublisher, WeightSubscriber
+
+weights = lambda: {"w": torch.zeros(18 * 2**20, dtype=torch.uint8)}
+with WeightPublisher(weights()) as publisher:
+    holders = [WeightSubscriber(publisher.name, weights(), keep=True) for _ in range(2)]
+    for holder in holders:
+        assert publisher.publish() == holder.pull()
+    publisher.publish()
+assert shutil.disk_usage(os.environ["DEVSAFE_SHM_DIR"]).free > 2**23
+with pytest.raises(SharedMemoryError, match="no room to keep its last version, 3"):
+    holders[0].pull()
+"""
+
+
+@linux
+def test_a_last_version_that_finds_no_room_is_an_error_and_not_a_clean_end():
+    run_in_tmpfs(NO_ROOM_AT_THE_END)
 
 
 def race(pipe, barrier):

@@ -1,5 +1,6 @@
 """Functions as sources and targets, partial and cast targets, and version numbers."""
 
+import warnings
 import weakref
 
 import numpy as np
@@ -96,7 +97,6 @@ def test_a_target_function_gets_every_name_in_the_sources_order_as_views(shm_fol
         assert {name: (entry.shape, entry.dtype) for name, entry in subscriber.manifest.items()} == {
             name: (value.shape, value.dtype) for name, value in expected.items()
         }
-        assert found["head.weight"].data_ptr() == found["embed.weight"].data_ptr()
         with pytest.raises(DevsafeError, match="cannot see"):
             subscriber.verify()
 
@@ -222,7 +222,7 @@ def test_at_least():
     source, target = Counted(), Counted()
     with WeightPublisher(source) as publisher:
         subscriber = WeightSubscriber(publisher.name, target)
-        assert subscriber.pull(at_least=0) == 0
+        assert subscriber.pull(at_least=0) is None
         step(publisher, source)
         assert subscriber.pull(0.01, at_least=2) is None and held(target) == 0
         step(publisher, source)
@@ -234,6 +234,51 @@ def test_at_least():
     with pytest.raises(PeerGoneError):
         subscriber.pull(None, at_least=5)
     assert subscriber.pull() == held(target) == 4
+
+
+@pytest.mark.parametrize("at_least", [0, -3])
+def test_a_staleness_bound_from_before_the_first_version_still_needs_a_version(at_least):
+    source, target = Counted(), Counted()
+    with WeightPublisher(source) as publisher, WeightSubscriber(publisher.name, target) as subscriber:
+        step(publisher, source)
+        assert subscriber.pull(at_least=at_least) == held(target) == 1
+
+
+def test_a_target_function_may_change_each_name_of_a_tie():
+    tied, found = torch.ones(4), []
+    with WeightPublisher({"a": tied, "b": tied, "c": tied}) as publisher:
+        scale = WeightSubscriber(
+            publisher.name, lambda pairs: found.extend(x.mul_(8)[0].item() for _, x in pairs)
+        )
+        assert publisher.publish() == scale.pull()
+    assert found == [8, 8, 8]
+
+
+def test_strict_source_needs_every_published_name_to_land():
+    with WeightPublisher({"a": torch.ones(2), "b": torch.ones(2)}) as publisher:
+        with pytest.raises(WeightMismatchError, match="b: unexpected"):
+            WeightSubscriber(publisher.name, {"a": torch.zeros(2), "c": torch.zeros(2)}, strict="source")
+        target = {key: torch.zeros(2) for key in "abc"}
+        with warnings.catch_warnings(action="error"):
+            assert publisher.publish() == WeightSubscriber(publisher.name, target, strict="source").pull()
+        assert [tensor[0].item() for tensor in target.values()] == [1, 1, 0]
+        with pytest.raises(ValueError, match="strict is 'target'"):
+            WeightSubscriber(publisher.name, target, strict="target")
+
+
+def test_reload_repairs_a_target_that_has_lost_its_version():
+    source, target = Counted(), Counted()
+    with (
+        WeightPublisher(source) as publisher,
+        WeightSubscriber(publisher.name, target, keep=True) as subscriber,
+    ):
+        step(publisher, source)
+        subscriber.pull()
+        for _ in range(3):
+            step(publisher, source)
+        fill(target, 0)
+        subscriber.reload()
+        assert subscriber.version == held(target) == 1
 
 
 def test_a_source_on_the_host_stays_there_under_any_transport():

@@ -186,6 +186,18 @@ def test_a_subscriber_stuck_inside_pull_costs_one_slot_for_a_while(fate, shm_fol
         until(lambda: len(slots(shm_folder)) == 2)
 
 
+def test_one_idle_subscriber_keeps_only_its_own_copy(shm_folder):
+    with WeightPublisher({"w": torch.ones(1)}) as publisher:
+        workers = []
+        for _ in range(6):
+            workers.append(WeightSubscriber(publisher.name, {"w": torch.ones(1)}, keep=True))
+            assert publisher.publish() == workers[-1].pull()
+        del workers[:-1]
+        for _ in range(20):
+            publisher.publish()
+        until(lambda: len(slots(shm_folder)) == 3)
+
+
 def test_without_copy_a_version_stays_for_as_long_as_any_tensor_points_at_it(shm_folder):
     source, target, other = Counted(), Counted(), Counted()
     with WeightPublisher(source) as publisher:
@@ -308,15 +320,18 @@ def interrupted(call, line):
 def test_ctrl_c_at_any_line_of_pull_leaves_one_whole_version(copy, shm_folder):
     source, target, line = Counted(), Counted(), 1
     with WeightPublisher(source) as publisher:
-        subscriber = WeightSubscriber(publisher.name, target, copy=copy)
+        subscriber = WeightSubscriber(publisher.name, target, copy=copy, keep=True)
         step(publisher, source)
         while interrupted(subscriber.pull, line):
             assert subscriber.version == held(target), line
+            if subscriber.version:
+                step(publisher, source), step(publisher, source)
+                subscriber.verify()
             subscriber.pull()
             step(publisher, source)
             line += 1
         assert line > 100
-        assert len(slots(shm_folder)) <= 4
+        assert len(slots(shm_folder)) <= 5
 
 
 def test_ctrl_c_at_any_line_of_publish_leaves_one_whole_version():

@@ -6,14 +6,18 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.hooks import RemovableHandle
 
 from devsafe._core._torch_private import (
+    base_of,
     copy_each,
-    hooks_after_loading,
     is_wrapper_tensor,
     layout_guard,
+    metadata_of,
     module_tables,
-    shapes_its_state_dict,
+    module_version,
+    overrides_state_methods,
+    set_metadata,
     split_factor,
-    storage_is_shared,
+    state_hooks,
+    storage_users,
     tables_in_vars,
     unsaved_buffers,
 )
@@ -30,14 +34,31 @@ def test_a_module_keeps_its_members_in_three_dicts():
 
 
 def test_a_modules_hooks_can_be_seen():
-    for register in nn.Module.register_state_dict_pre_hook, nn.Module.register_state_dict_post_hook:
-        module = nn.ReLU()
-        assert not shapes_its_state_dict(module)
+    module = nn.ReLU()
+    for count, kind in enumerate(
+        ["state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post"]
+    ):
+        assert len(state_hooks(module)) == count
         before = RemovableHandle.next_id
-        register(module, lambda *_: None)
-        assert shapes_its_state_dict(module) and RemovableHandle.next_id != before
-    module.register_load_state_dict_post_hook(print)
-    assert hooks_after_loading(module) == [print]
+        getattr(module, f"register_{kind}_hook")(lambda *_: None)
+        assert len(state_hooks(module)) == count + 1 and RemovableHandle.next_id != before
+
+
+def test_overrides_can_be_seen():
+    assert not any(map(overrides_state_methods, [nn.Linear(1, 1), nn.BatchNorm2d(1), nn.InstanceNorm2d(1)]))
+    assert overrides_state_methods(torch.ao.quantization.MinMaxObserver())
+
+
+def test_a_state_dict_carries_each_modules_version():
+    module, seen = nn.BatchNorm1d(1), []
+    state = module.state_dict()
+    assert metadata_of(state) == {"": {"version": module_version(module)}}
+    module.register_load_state_dict_pre_hook(
+        lambda module, state, prefix, metadata, *_: seen.append(metadata)
+    )
+    set_metadata(state, {"": {"version": 7}})
+    module.load_state_dict(state)
+    assert seen == [{"version": 7}]
 
 
 def test_lists_of_tensors_can_be_copied_with_a_cast():
@@ -67,7 +88,7 @@ def test_the_layout_guard_sees_each_change():
 
 def test_the_use_count_shows_an_alias():
     tensor = torch.ones(1)
-    assert not storage_is_shared(tensor)
+    assert storage_users(tensor.untyped_storage()) == 1
     alias = tensor.detach()
-    assert storage_is_shared(tensor)
-    assert storage_is_shared(alias)
+    assert storage_users(tensor.untyped_storage()) == 2
+    assert base_of(alias) is alias and base_of(tensor[0]) is tensor

@@ -9,18 +9,19 @@ from tests.processes import run_ranks
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="several ranks are tested on Linux")
 
 START = """
-import os, pytest, torch, torch.distributed as dist
+import os, threading, time, pytest, torch, torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from devsafe import DevsafeError, WeightPublisher, WeightSubscriber
+from devsafe import DevsafeError, WeightPublisher, WeightSubscriber, fingerprint
+from devsafe._weights import _fingerprint, _ranks
 from devsafe._core.tensors import _pump
 from tests.library.sharded import Awkward, assert_same, gathered, join, train
 """
 
 MESHES = """
 rank = join(nodes=NODES)
-_pump.CHUNK_BYTES = 256  # so that the nodes exchange many buckets
+_pump.CHUNK_BYTES = 256  # so that the nodes exchange many pieces
 line = dist.init_device_mesh("cpu", (4,))
 square = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
 
@@ -51,6 +52,7 @@ for number, shard in enumerate(ways):
                 assert subscriber.pull() == version
                 subscriber.verify()
             assert_same(gathered(plain), gathered(source, dtype))
+            assert fingerprint(source, dtype=dtype) == fingerprint(plain) == fingerprint(other, dtype=dtype)
             assert_same(gathered(other, dtype), gathered(source, dtype))
         assert subscribers[0].manifest["embed.weight"] == subscribers[0].manifest["head.weight"]
         dist.barrier()
@@ -90,6 +92,10 @@ def bare_dtensors_from_a_mapping_a_function_and_a_generator():
     state = {name: distribute_tensor(whole[name], mesh, [placements[name]]) for name in whole}
     state["own"] = torch.full((2,), rank + 5)
     expected = {name: state[name].full_tensor() for name in whole} | {"own": torch.full((2,), 5)}
+    for run in 2, 7, 2**20:
+        _fingerprint._RUN = run
+        for dtype in None, torch.bfloat16, torch.float8_e5m2:
+            assert fingerprint(state, dtype=dtype) == fingerprint(expected | {"own": state["own"]}, dtype=dtype)
     for source in state, lambda: state, lambda: iter(state.items()):
         found = {}
         with WeightPublisher(source) as publisher, WeightSubscriber(publisher.name, found.update) as subscriber:
@@ -97,13 +103,55 @@ def bare_dtensors_from_a_mapping_a_function_and_a_generator():
             assert_same(found, expected)
             dist.barrier()
 
-def a_pull_needs_no_other_rank():
-    target = fully_shard(Awkward(1), mesh=mesh)
-    if rank == 1:
-        with WeightPublisher(Awkward()) as publisher:
-            assert publisher.publish() == WeightSubscriber(publisher.name, target, copy=False).pull()
-    halves = gathered(target)["up.weight"].chunk(2)
-    assert_same(halves, (Awkward(1).up.weight[:6].data, Awkward().up.weight[6:].data))
+def the_ranks_of_a_target_agree_on_one_version_while_the_trainer_runs_ahead():
+    target, done = {"w": distribute_tensor(torch.zeros(4), mesh, [Shard(0)])}, threading.Event()
+
+    def run_ahead():
+        source = {"w": torch.zeros(4)}
+        with WeightPublisher(source, name="ahead") as publisher:
+            while not done.wait(0.001):
+                source["w"] += 1
+                publisher.publish()
+
+    trainer = threading.Thread(target=run_ahead)
+    if rank == 0:
+        trainer.start()
+    with WeightSubscriber("ahead", target, timeout=60, copy=False) as subscriber:
+        for turn in range(20):
+            time.sleep(0.01 * ((rank + turn) % 2))
+            version = subscriber.pull(timeout=60, at_least=subscriber.version + rank)
+            assert target["w"].full_tensor().tolist() == [version] * 4
+    done.set()
+    if rank == 0:
+        trainer.join()
+
+def a_sharded_target_with_a_hook_goes_through_load_state_dict():
+    source, target, seen = fully_shard(Awkward(0), mesh=mesh), fully_shard(Awkward(1), mesh=mesh), []
+    target.up.register_load_state_dict_post_hook(lambda *_: seen.append(1))
+    with WeightPublisher(source) as publisher, WeightSubscriber(publisher.name, target) as subscriber:
+        assert publisher.publish() == subscriber.pull() and seen == [1]
+        assert publisher.wait_for(1, timeout=60) and len(publisher.subscribers) == 2
+        dist.barrier()
+    assert_same(gathered(target), gathered(source))
+
+def a_rank_that_fails_before_the_ranks_meet_is_an_error_on_the_others():
+    good = {"w": distribute_tensor(torch.ones(4), mesh, [Shard(0)])}
+    _ranks._GRACE_SECONDS = 0.1
+    with pytest.raises([DevsafeError, ZeroDivisionError][rank], match="division by zero"):
+        WeightPublisher(lambda: 1 / (1 - rank) and good)
+    _ranks._GRACE_SECONDS = 10
+    dist.barrier()
+    with WeightPublisher(good) as publisher:
+        assert publisher.publish() == 1
+
+def the_advice_for_a_gathered_root_works():
+    model = fully_shard(Awkward(), mesh=mesh, reshard_after_forward=False)
+    with WeightPublisher(lambda: dict(model.named_parameters())) as publisher, torch.no_grad():
+        model(tokens)
+        with pytest.raises(DevsafeError, match="call its reshard"):
+            publisher.publish()
+        model.reshard()
+        assert publisher.publish() == 1
 
 def a_failure_on_one_rank_is_an_error_on_all_and_publishes_nothing():
     state = {"w": distribute_tensor(torch.ones(4), mesh, [Shard(0)])}
@@ -139,7 +187,10 @@ def what_cannot_be_joined_is_refused_on_every_rank():
 for check in (
     a_root_that_a_forward_pass_has_left_gathered,
     bare_dtensors_from_a_mapping_a_function_and_a_generator,
-    a_pull_needs_no_other_rank,
+    the_ranks_of_a_target_agree_on_one_version_while_the_trainer_runs_ahead,
+    a_sharded_target_with_a_hook_goes_through_load_state_dict,
+    a_rank_that_fails_before_the_ranks_meet_is_an_error_on_the_others,
+    the_advice_for_a_gathered_root_works,
     a_failure_on_one_rank_is_an_error_on_all_and_publishes_nothing,
     what_cannot_be_joined_is_refused_on_every_rank,
 ):

@@ -1,6 +1,7 @@
-"""What state_dict() holds arrives or is refused by name, and a mapping that has gone stale is reported."""
+"""What state_dict() holds arrives or is refused by name, and so is a mapping that has gone stale."""
 
-import warnings
+import copy
+import itertools
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 from devsafe import DevsafeError, WeightPublisher, WeightSubscriber
-from tests.library.weights import sync
+from tests.library.weights import Counted, held, step, sync
 
 pytestmark = pytest.mark.usefixtures("shm_folder")
 
@@ -52,28 +53,20 @@ def test_state_that_appears_later_is_refused_by_name(change, side):
         assert subscriber.version == 1
 
 
-class Averaging(nn.Linear):
-    average = None
-
-    def _save_to_state_dict(self, state, prefix, keep_vars):
-        super()._save_to_state_dict(state, prefix, keep_vars)
-        state[prefix + "weight"] = self.weight.half() if self.average is None else self.average
-
-
-def test_a_hook_may_cast_a_parameter_but_not_replace_it():
-    source, target = Averaging(2, 2), Averaging(2, 2)
-    with WeightPublisher(source) as publisher, WeightSubscriber(publisher.name, target) as subscriber:
-        assert publisher.publish() == subscriber.pull() and target.weight.equal(source.weight)
-        source.average = torch.zeros(2, 2)
-        with pytest.raises(DevsafeError, match="weight is in state_dict"):
-            publisher.publish()
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_linear_layer_arrives_through_its_own_overrides():
+    source, target = (
+        torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4))) for _ in range(2)
+    )
+    sync(source, target)
+    assert target(torch.ones(1, 4)).equal(source(torch.ones(1, 4)))
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", [nn.Linear, nn.LSTM, nn.GRU, nn.GRUCell, nn.RNNCell])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.GRUCell, nn.RNNCell])
 def test_packed_quantized_weights_are_refused_by_name(kind):
     model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.LayerNorm(4), kind(4, 4)), {kind})
-    with pytest.raises(DevsafeError, match=r"1\.\S+ is in state_dict"):
+    with pytest.raises(DevsafeError, match=r"1\.\S+ holds something that cannot travel"):
         WeightPublisher(model)
 
 
@@ -104,47 +97,58 @@ def test_modules_with_hooks_of_their_own_arrive_whole(make):
     torch.testing.assert_close(*tensors, rtol=0, atol=0)
 
 
-def test_a_load_hook_gets_a_warning_whose_advice_works():
-    source, target, cache = nn.Linear(2, 2), nn.Linear(2, 2), []
-    target.register_load_state_dict_post_hook(lambda module, _: cache.append(module.weight.clone()))
-    with WeightPublisher(source) as publisher:
-        with pytest.warns(UserWarning, match="does not run") as said:
-            WeightSubscriber(publisher.name, target)
-        advised = eval(str(said[0].message).split("`")[1], {"model": target})
-        assert publisher.publish() == WeightSubscriber(publisher.name, advised).pull()
-    assert cache[0].equal(source.weight)
+@pytest.mark.parametrize("late", ["hook", "override"])
+def test_what_customises_loading_later_is_run(late):
+    source, target, seen = nn.Linear(2, 2), nn.Linear(2, 2), []
+    with WeightPublisher(source) as publisher, WeightSubscriber(publisher.name, target) as subscriber:
+        assert publisher.publish() == subscriber.pull()
+        if late == "hook":
+            target.register_load_state_dict_post_hook(lambda *_: seen.append(1))
+        else:
+            target._load_from_state_dict = lambda *_: seen.append(1)
+        assert publisher.publish() == subscriber.pull()
+    assert seen == [1]
 
 
 PARTINGS = {
     "there and back": lambda model: model.double().float(),
-    "assigned": lambda model: model.load_state_dict(network().state_dict(), assign=True),
+    "assigned": lambda model: model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True),
     "a new buffer": lambda model: setattr(model[1], "running_mean", torch.ones(2)),
+}
+VIEWS = {
+    "state_dict": nn.Module.state_dict,
+    "a plain dict": lambda model: dict(model.state_dict()),
+    "data": lambda model: TensorDict.from_module(model).data,
+    "parameters and buffers": TensorDict.from_module,
 }
 
 
 @pytest.mark.parametrize("side", [0, 1], ids=["source", "target"])
-@pytest.mark.parametrize("view", [nn.Module.state_dict, TensorDict.from_module])
-@pytest.mark.parametrize("parting", PARTINGS)
-def test_a_mapping_that_has_parted_from_its_model_gets_a_warning(parting, view, side):
+@pytest.mark.parametrize(
+    ("view", "parting"),
+    [*itertools.product(list(VIEWS)[:3], PARTINGS), ("parameters and buffers", "there and back")],
+)
+def test_a_mapping_that_has_parted_from_its_model_raises(parting, view, side):
     models = network(), network()
     for model in models:
         del model.mean
-    ends, another_alias = list(models), models[side].state_dict()
-    ends[side] = view(models[side])
+        model[0].tied = model[0].weight
+    ends = list(models)
+    ends[side] = VIEWS[view](models[side])
     with WeightPublisher(ends[0]) as publisher, WeightSubscriber(publisher.name, ends[1]) as subscriber:
-        with warnings.catch_warnings(action="error"):
-            models[side][0].weight.data += 1
-            assert publisher.publish() == subscriber.pull()
+        models[side][0].weight.data += 1
+        assert publisher.publish() == subscriber.pull()
         PARTINGS[parting](models[side])
-        with pytest.warns(UserWarning, match="no longer alias the model.*Pass the module"):
-            assert publisher.publish() == subscriber.pull()
-    assert another_alias
+        for _ in range(2):
+            with pytest.raises(DevsafeError, match=r"no longer follows its model.*Pass the module"):
+                publisher.publish(), subscriber.pull()
+        assert subscriber.version == 1
 
 
-def test_no_warning_for_a_mapping_that_is_refreshed_or_has_outlived_its_model():
+def test_a_mapping_that_is_refreshed_or_has_tensors_of_its_own_goes_on():
     model = network()
     state = model.state_dict()
-    with warnings.catch_warnings(action="error"), WeightPublisher(state) as publisher:
+    with WeightPublisher(state) as publisher:
         model.double().float()
         state.update(model.state_dict())
         assert publisher.publish() == 1
@@ -152,3 +156,33 @@ def test_no_warning_for_a_mapping_that_is_refreshed_or_has_outlived_its_model():
         assert publisher.publish() == 2
         del model
         assert publisher.publish() == 3
+
+
+def test_a_state_dict_with_extra_state_is_refused_and_the_advice_works():
+    source, target = Counted(), Counted()
+    with pytest.raises(DevsafeError, match=r"extra state .* cannot follow"):
+        WeightPublisher(source.state_dict())
+    with WeightPublisher(source.state_dict) as publisher:
+        with pytest.raises(DevsafeError, match=r"extra state .* cannot follow"):
+            WeightSubscriber(publisher.name, target.state_dict())
+        step(publisher, source)
+        assert WeightSubscriber(publisher.name, target).pull() == held(target) == 1
+    sync(
+        {"view": torch.arange(4).view(2, 2), "_extra_state": 1},
+        {"view": torch.arange(4).view(2, 2), "_extra_state": 0},
+    )
+
+
+def test_without_copy_what_shares_memory_with_another_tensor_is_still_updated():
+    source, target, flat = nn.BatchNorm1d(2), nn.BatchNorm1d(2), torch.zeros(2)
+    source.running_mean += 1
+    sync(*(TensorDict.from_module(model, as_module=True) for model in (source, target)), copy=False)
+    assert target.running_mean.tolist() == [1, 1]
+    target.running_mean = flat[:]
+    sync(source, target, copy=False)
+    assert flat.tolist() == [1, 1]
+
+
+def test_the_advice_for_a_model_on_meta_names_the_buffers_that_no_sync_fills():
+    with pytest.raises(DevsafeError, match=r"to_empty.*no sync fills: mean\."):
+        sync(network(), network().to("meta"))

@@ -305,8 +305,10 @@ def test_a_mapping_of_a_module_updates_the_module(view, copying):
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
-def test_torchscript_modules():
-    source, target = torch.jit.script(network()), torch.jit.script(network())
+@pytest.mark.parametrize("how", ["script", "trace"])
+def test_torchscript_modules(how):
+    arguments = [torch.ones(2, 4)] if how == "trace" else []
+    source, target = (nn.Sequential(getattr(torch.jit, how)(network(), *arguments)) for _ in range(2))
     sync(source, target)
     assert_same(source, target)
 
@@ -315,11 +317,6 @@ def test_a_lazy_stack_is_no_target():
     stack = lazy_stack([TensorDict(w=torch.zeros(2)) for _ in range(2)])
     with pytest.raises(WeightMismatchError, match="fresh copy"):
         sync({"w": torch.ones(2, 2)}, stack)
-
-
-class Hoarder(nn.Linear):
-    def _save_to_state_dict(self, destination, prefix, keep_vars):
-        destination[prefix + "scale"] = torch.ones(1)
 
 
 @pytest.mark.parametrize(
@@ -331,7 +328,7 @@ class Hoarder(nn.Linear):
         (lambda: WeightPublisher({"a.b": torch.ones(1), "a": {"b": torch.ones(1)}}), DevsafeError, "both"),
         (lambda: WeightPublisher({"a": torch.eye(2).to_sparse()}), DevsafeError, "a is sparse"),
         (lambda: WeightPublisher(nn.LazyLinear(2)), DevsafeError, "weight is not initialised"),
-        (lambda: WeightPublisher(Hoarder(1, 1)), DevsafeError, "scale is in state_dict"),
+        (lambda: WeightPublisher({"policy": nn.Linear(1, 1)}), TypeError, "policy is a module.*ModuleDict"),
         (lambda: WeightPublisher(Counted(), dtype=torch.int8), TypeError, "floating-point"),
         (lambda: WeightPublisher(Counted(), name=""), TypeError, "non-empty string"),
         (lambda: WeightSubscriber(Counted(), Counted()), TypeError, "non-empty string"),
@@ -379,6 +376,13 @@ def test_wrappers_keep_the_keys_and_fsdp1_is_refused(tmp_path):
         sync(torch.compile(torch.nn.parallel.DistributedDataParallel(source), backend="eager"), target)
         assert torch.equal(source(torch.ones(2)), target(torch.ones(2)))
         sync(torch.compile(source, backend="eager").state_dict(), target)
+
+        hooked, seen = make(), []
+        hooked[1].register_load_state_dict_post_hook(lambda module, _: seen.append(module.weight.clone()))
+        hooked[0] = checkpoint_wrapper(hooked[0])
+        sync(target, torch.nn.parallel.DistributedDataParallel(hooked))
+        sync(torch.compile(torch.nn.parallel.DistributedDataParallel(hooked), backend="eager"), plain := make())
+        assert torch.equal(plain(torch.ones(2)), target(torch.ones(2))) and seen[0].equal(target[1].weight)
 
         sharded = fully_shard(make(), mesh=dist.init_device_mesh("cpu", (1,)))
         with pytest.raises(DevsafeError, match="sharded by FSDP1. Give the publisher a function"):

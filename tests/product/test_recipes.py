@@ -22,9 +22,13 @@ def checked(machine, *command, env=None):
     return run("-m", "devsafe", "check", *machine.split(), "--", sys.executable, *command, env=env).stdout
 
 
-def test_two_fsdp_ranks_and_a_rollout_process():
+def test_the_asynchronous_job_resumes_from_an_older_checkpoint_and_its_worker_follows():
     output = checked("--devices 3", EXAMPLES / "fsdp_rollout.py", env=LOOPBACK)
-    assert "2 ranks agreed with the rollout process on each of 4 versions." in output
+    rows = re.findall(r"Run (\w+), step (\d): version (\d)", output)
+    assert [int(step) for _, step, _ in rows] == [1, 2, 3, 4, 5, 4, 5, 6, 7]
+    assert [run for run, _, _ in rows] == [rows[0][0]] * 5 + [rows[-1][0]] * 4 and rows[0][0] != rows[-1][0]
+    assert {int(step) - int(version) for _, step, version in rows} == {0, 1}
+    assert "One rollout process followed 2 runs to step 7, and every fingerprint agreed." in output
 
 
 def test_the_manuals_recipe_for_fsdp1_is_the_tested_one():

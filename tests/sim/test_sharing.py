@@ -1,45 +1,27 @@
 """`share` on the platforms where handles fail, on other backends, and through Ray."""
 
-import json
-import os
-from pathlib import Path
-
 import pytest
 
-from tests.processes import run_script
+from tests.processes import run_ranks, run_script
 
 STAGED = """
-    import sys, warnings, pytest, torch, devsafe
+    import warnings, pytest, torch, devsafe
     from tests import receivers
 
     if __name__ == "__main__":
         device, reason = {device!r}, {reason!r}
         bystander = torch.full((8,), 7.0, device=device)
         x = torch.arange(8.0, device=device)
-        recording = warnings.catch_warnings(record=True, action="always")
-        with receivers.context().Pool(1) as pool, recording as caught:
+        with receivers.context().Pool(1) as pool, warnings.catch_warnings(action="error"):
             found = receivers.by_every_route(lambda: devsafe.share(dict(x=x)), pool)
             assert list(found.values()) == [dict(x=(device, list(range(8))))] * 4, found
-            update = devsafe.share(dict(x=x + 1))
+            update = devsafe.share(dict(x=x + 1), transport="host")
             assert update.transport == "host"
             assert pool.apply(receivers.read, (update,)) == dict(x=(device, list(range(1, 9))))
-        (warning,) = caught
-        assert warning.category is devsafe.StagingWarning and warning.filename == __file__
-        assert reason in str(warning.message), warning.message
         with pytest.raises(devsafe.DevsafeError, match=reason):
             devsafe.share(x, transport="ipc")
         assert x.tolist() == list(range(8)) and bystander.tolist() == [7] * 8
 """
-
-
-@pytest.fixture
-def new_cache(tmp_path):
-    """A cache with no remembered probe. It has the simulator's compiled file, which is slow to build."""
-    folder = tmp_path / "cache" / "devsafe"
-    folder.mkdir(parents=True)
-    for file in Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "devsafe").glob("*.so"):
-        (folder / file.name).symlink_to(file)
-    return {"XDG_CACHE_HOME": str(folder.parent)}
 
 
 @pytest.mark.parametrize(
@@ -51,63 +33,68 @@ def new_cache(tmp_path):
     ],
     ids=["rl#3985, pytorch#149155, pytorch#136200", "pytorch#165685", "rl#2858"],
 )
-def test_auto_stages_on_the_host_and_harms_nothing(tmp_path, new_cache, sim, device, reason):
-    env = {**new_cache, "PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+def test_auto_stages_on_the_host_and_harms_nothing(tmp_path, sim, device, reason):
+    env = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
     run_script(tmp_path, STAGED.format(device=device, reason=reason), sim=sim, env=env)
 
 
-def test_the_probes_answer_is_remembered_for_one_card_and_setting(tmp_path, new_cache):
+def test_a_default_parcel_costs_one_download_and_no_probe_and_no_card_memory(tmp_path):
     source = """
-        import os, pathlib, sys, devsafe
-        from devsafe._ipc import _probe
-
-        assert _probe.probe_ipc("cuda:0").works
-        (record,) = pathlib.Path(os.environ["XDG_CACHE_HOME"], "devsafe").glob("ipc-*.json")
-
-        def works_in_a_new_process(device, **options):
-            _probe._verdicts.clear()
-            return _probe.probe_ipc(device, **options).works
-
-        # From here on no probe can start, so only a remembered answer can be a yes.
-        sys.executable = "absent"
-        assert works_in_a_new_process("cuda:0")
-        assert not works_in_a_new_process("cuda:0", fresh=True)
-        assert not works_in_a_new_process("cuda:1")
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-        assert not works_in_a_new_process("cuda:0")
-        del os.environ["PYTORCH_CUDA_ALLOC_CONF"]
-        print(record.read_text())
-        record.write_text('{"format": 1, "wor')
-        assert not works_in_a_new_process("cuda:0")
-        assert "could not run" in _probe.probe_ipc("cuda:0").reason
-        assert list(record.parent.glob("ipc-*")) == [record]
-    """
-    done = run_script(tmp_path, source, sim="", env=new_cache)
-    assert json.loads(done.stdout)["format"] == 1
-
-
-def test_a_default_parcel_that_leaves_by_plain_pickle_costs_no_probe_and_no_card_memory(tmp_path, new_cache):
-    source = """
-        import os, pathlib, pickle, torch, devsafe, devsafe.sim
+        import pickle, sys, torch, devsafe, devsafe.sim
         from multiprocessing.reduction import ForkingPickler
 
-        def send(dumps):
+        sys.executable = "absent"
+        x = torch.arange(2.0**18, device="cuda")
+        for dumps in pickle.dumps, ForkingPickler.dumps, ForkingPickler.dumps:
             before = devsafe.sim.stats()[0]
             torch.cuda.reset_peak_memory_stats()
             parcel = pickle.loads(dumps(devsafe.share(x)))
-            spent = torch.cuda.max_memory_allocated() > x.nbytes, devsafe.sim.stats()[0].copies - before.copies
-            assert parcel.open().equal(x)
-            return parcel.transport, *spent
-
-        x = torch.arange(2.0**18, device="cuda")
-        assert [send(pickle.dumps) for _ in range(2)] == [("copy", False, 1)] * 2
-        assert not list(pathlib.Path(os.environ["XDG_CACHE_HOME"], "devsafe").glob("ipc-*"))
-        # Only the first parcel that leaves through multiprocessing has been to the host.
-        assert send(ForkingPickler.dumps)[0] == "ipc"
-        assert send(ForkingPickler.dumps) == ("ipc", True, 0)
-        assert [send(pickle.dumps) for _ in range(2)][1] == ("copy", False, 1)
+            assert torch.cuda.max_memory_allocated() == x.nbytes
+            assert devsafe.sim.stats()[0].copies - before.copies == 1
+            assert parcel.transport == "copy" and parcel.open().equal(x)
     """
-    run_script(tmp_path, source, sim="", env=new_cache)
+    run_script(tmp_path, source, sim="")
+
+
+def test_expandable_segments_that_a_call_has_switched_on_get_a_probe_of_their_own(tmp_path):
+    source = """
+        import sys, pytest, torch, devsafe
+
+        torch._C._accelerator_setAllocatorSettings("garbage_collection_threshold:0.8")
+        x = torch.ones(4, device="cuda")
+        devsafe.share(x, transport="ipc")
+        sys.executable = "absent"  # From here on only an answer that the process has already can be a yes.
+        devsafe.share(x, transport="ipc")
+        for settings in "expandable_segments:True", "garbage_collection_threshold:0.8":
+            torch._C._accelerator_setAllocatorSettings(settings)
+        with pytest.raises(devsafe.DevsafeError, match="could not run.*expandable_segments:True"):
+            devsafe.share(x, transport="ipc")
+    """
+    run_script(tmp_path, source, sim="")
+
+
+def test_share_does_not_wait_for_a_receive_that_is_posted(tmp_path):
+    source = """
+        import datetime, torch, torch.distributed as dist, devsafe
+
+        torch.cuda.set_device(devsafe.resolve_device())
+        dist.init_process_group("nccl", timeout=datetime.timedelta(seconds=60))
+        replies, job = dist.new_group(backend="gloo"), torch.ones(4, device="cuda")
+        if dist.get_rank() == 1:
+            dist.recv(job, 0)
+            result = {"on the GPU": job + 1, "downloading": (job + 2).to("cpu", non_blocking=True)}
+            next_job = dist.irecv(job, 0)
+            dist.send_object_list([devsafe.share(result)], 0, group=replies)
+            next_job.wait()
+        else:
+            dist.send(job, 1)
+            dist.recv_object_list(parcels := [None], 1, group=replies)
+            assert [x.tolist() for x in parcels[0].open("cpu").values()] == [[2] * 4, [3] * 4]
+            dist.send(job, 1)
+        torch.cuda.synchronize()
+        dist.destroy_process_group()
+    """
+    run_ranks(tmp_path, source, 2, sim="--devices 2")
 
 
 def test_tensors_that_an_object_serialises_by_itself_follow_their_card(tmp_path):
@@ -130,11 +117,9 @@ def test_tensors_that_an_object_serialises_by_itself_follow_their_card(tmp_path)
     run_script(tmp_path, source, sim="--devices 3")
 
 
-def test_a_card_parcel_that_is_staged_while_its_producer_exits(tmp_path):
+def test_a_card_parcel_outlives_its_producer(tmp_path):
     source = """
         import multiprocessing, os, torch, devsafe
-        from devsafe._ipc._regions import sweep
-        from tests.receivers import eventually
 
         def produce(queue):
             queue.put(devsafe.share(torch.ones(5000, device="cuda")))
@@ -144,12 +129,10 @@ def test_a_card_parcel_that_is_staged_while_its_producer_exits(tmp_path):
             producer = context.Process(target=produce, args=(queue := context.Queue(),))
             producer.start()
             producer.join()
-            sweep()
             parcel = queue.get()
-            assert parcel.transport == "host" and parcel.open().sum() == 5000
-            assert eventually(lambda: os.listdir() == ["script.py"])
+            assert parcel.open().sum() == 5000 and os.listdir() == ["script.py"]
     """
-    run_script(tmp_path, source, sim="--platform wsl2", cwd=tmp_path, env={"DEVSAFE_SHM_DIR": str(tmp_path)})
+    run_script(tmp_path, source, sim="", cwd=tmp_path, env={"DEVSAFE_SHM_DIR": str(tmp_path)})
 
 
 def test_a_stored_parcel_from_a_card(tmp_path):
