@@ -56,13 +56,9 @@ def lacks(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype in (torch.float64, torch.complex128) and device.type == "mps"
 
 
-def may_be_tiled() -> bool:
-    return "torch_npu" in sys.modules
-
-
 def is_tiled(tensor: Tensor) -> bool:
     """Whether Ascend keeps it in a format such as FRACTAL_NZ, where strides do not say where an element is."""
-    if not may_be_tiled() or tensor.device.type != "npu":
+    if "torch_npu" not in sys.modules or tensor.device.type != "npu":
         return False
     return int(sys.modules["torch_npu"].get_npu_format(tensor)) not in _PLAIN_ASCEND_FORMATS
 
@@ -132,7 +128,7 @@ def _uuid(card: torch.device) -> str:
 
 def selected(card: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Make `card` current. Pinning memory and leaving a stream both make a context on the current card."""
-    if is_only_card(card):
+    if not is_card(card) or is_only_card(card):
         return contextlib.nullcontext()
     return torch.get_device_module(card.type).device(card)
 
@@ -181,10 +177,16 @@ def wait_for_device(card: torch.device) -> None:
         module.synchronize(card)
 
 
+def wait_on(event: Any, card: torch.device) -> None:
+    """Wait for an event or a stream of `card`. torch waits for an event on the current GPU, and makes a context there."""
+    with selected(card):
+        event.synchronize()
+
+
 def mark(card: torch.device) -> Callable[[], None]:
     """A function that waits for all that this thread's stream on `card` has been given so far."""
     if has_streams(card):
-        return current_stream(card).record_event().synchronize
+        return functools.partial(wait_on, current_stream(card).record_event(), card)
     return functools.partial(wait_for_device, card)
 
 
@@ -223,8 +225,8 @@ def wait_for_copies_into(tensors: Iterable[Tensor]) -> None:
     if not cards:
         return
     on_host = filter(operator.attrgetter("is_cpu"), tensors)
-    # Where there are streams, a copy into pageable memory is over when its call returns. On MPS it is not.
-    if has_streams(cards[0]):
+    # On these, a download into pageable memory is over when its call returns. On MPS and XPU it is not.
+    if cards[0].type in ("cuda", "npu"):
         on_host = filter(_may_be_pinned, on_host)
     if next(on_host, None) is not None:
         wait_for_cards()

@@ -18,7 +18,6 @@ from devsafe._core._backend import HOST
 from devsafe._core._errors import DevsafeError, PeerGoneError
 from devsafe._core.tensors import _pump
 from devsafe._core.tensors._bytes import copy_into
-from devsafe._core.tensors._crossing import runs
 from devsafe._core.tensors._layout import Box, Extent, Layout, aligned
 from devsafe._ipc import _regions, _system
 from devsafe._ipc._regions import Region
@@ -191,8 +190,13 @@ class ShardedWriter:
                     for extent in extents
                     for piece in _pump.pieces(extent.view(buffer), len(bucket) // extent.dtype.itemsize)
                 ]
-                for run in runs([aligned(piece.nbytes) for piece in pieces], len(bucket)):
-                    _broadcast(leaders, pieces[run], sender, bucket)
+                start = total = 0
+                for position, piece in enumerate(pieces):
+                    total += aligned(piece.nbytes)
+                    if total > len(bucket):
+                        _broadcast(leaders, pieces[start:position], sender, bucket)
+                        start, total = position, aligned(piece.nbytes)
+                _broadcast(leaders, pieces[start:], sender, bucket)
         except BaseException:
             leaders.close()  # The other leaders must not wait for this one.
             raise

@@ -20,7 +20,7 @@ def check_device(batch: object, device: DeviceLike | None = None, *, skip: Selec
     With no `device`, those that differ from the majority are named. `skip` is as in `move`.
     """
     walk = Walk(batch, parse(skip, "skip"))
-    counts = Counter(tensor.device for tensor in walk.tensors.values())
+    counts = Counter(tensor.device for tensor in walk.found)
     if device is not None:
         expected = indexed(device)
     else:

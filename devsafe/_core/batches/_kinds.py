@@ -11,14 +11,11 @@ from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass
 from numbers import Number
 from types import CodeType, FrameType, MappingProxyType, ModuleType, SimpleNamespace
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from torch.nn.utils.rnn import PackedSequence
 
 from devsafe._core.batches import _tensordicts
-
-DevicePassing = Literal["by position", "by keyword"]
 
 SCALARS = frozenset({int, float, bool, complex, str, bytes, object, type(None), torch.device, torch.dtype})
 MAPPINGS = (OrderedDict, defaultdict, dict)
@@ -26,13 +23,21 @@ _CONTAINERS = (*MAPPINGS, tuple, frozenset, MappingProxyType, list, deque, set, 
 # These belong to the program and not to a batch. Through them, every tensor in the process is reachable.
 _PROGRAM = (type, ModuleType, CodeType, FrameType, logging.Logger, io.IOBase, threading.Thread)
 _C_FLAGS = 1 << 7 | 1 << 8  # Py_TPFLAGS_DISALLOW_INSTANTIATION and Py_TPFLAGS_IMMUTABLETYPE
-# A `to` whose parameter has one of these words in its name converts units or formats, as pint's does.
-_NOT_DEVICES = ("unit", "other", "fmt", "format", "currency", "scale", "zone", "encoding", "type", "cls")
+# The `to` of PackedSequence, BatchEncoding and DataProto only moves tensors. Not calling it saves a deep copy.
+_REDUNDANT_TO = ("torch.nn.utils.rnn", "transformers.tokenization_utils_base", "verl.protocol")
 
-# Each completes "... is a Foo, which".
-_UNCOPYABLE = "cannot be copied. Move it yourself"
-_MODULE = "is moved in place, by its own .to(). Call that"
-_OPTIMIZER = "is tied to a model. Call model.to(device), optimizer.load_state_dict(optimizer.state_dict())"
+_UNCOPYABLE = (
+    "Cannot move the tensor at {tensor}: {holder} is a {cls}, which cannot be copied. Move it yourself, or "
+    "leave it there with skip=."
+)
+_MODULE = (
+    "Cannot move the tensor at {tensor}: {holder} is a {cls}, which is moved in place, by its own .to(). Call "
+    "that, or leave it there with skip=."
+)
+_OPTIMIZER = (
+    "Cannot move the tensor at {tensor}: {holder} is a {cls}, which is tied to a model. Call model.to(device), "
+    "optimizer.load_state_dict(optimizer.state_dict()), or leave it there with skip=."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +45,10 @@ class Kind:
     """What all instances of one class have in common."""
 
     base: Any  # the built-in class that stores the items; None if no copy can be assembled
-    refusal: str = ""  # if no tensor in it may be replaced: why, and what to do
-    own_to: DevicePassing | None = None  # how its `to` takes a device; None if it has none to call
+    refusal: str = ""  # the error, if no tensor in it may be replaced
     slots: tuple[Any, ...] = ()  # the descriptors of its __slots__
     tensordict: bool = False
-    plain_data: bool = False  # it has no base, but deepcopy is safe, as for a bytearray or a DataFrame
+    to: inspect.Signature | None = None  # of its own `to`, if that could be given a device
 
 
 def ndarray() -> Any:
@@ -61,71 +65,39 @@ def kind_of(cls: Any) -> Kind | None:
         return None
     if cls is ndarray():
         return Kind(cls)
-    refusal = _why_moved_in_place(cls)
-    # A copy of an object with a finalizer would release the original's resource.
-    if hasattr(cls, "__del__") or issubclass(cls, enum.Enum):
-        return Kind(None, refusal or _UNCOPYABLE)
-    tensordict = not refusal and _tensordicts.is_tensordict(cls)
-    own_to = None
-    if not (refusal or tensordict or issubclass(cls, PackedSequence)):
-        own_to = _how_to_takes_a_device(cls)
-    if _is_bulk_data(cls):
-        copies_itself = hasattr(cls, "__deepcopy__") or cls.__reduce__ is not object.__reduce__
-        maps_a_file = cls.__name__ == "memmap"
-        return Kind(None, _UNCOPYABLE, own_to, plain_data=copies_itself and not maps_a_file)
+    refusal = ""
+    if issubclass(cls, torch.nn.Module):
+        refusal = _MODULE
+    # Wrappers such as Lookahead do not derive from Optimizer, so the methods decide.
+    elif issubclass(cls, torch.optim.lr_scheduler.LRScheduler) or {"step", "zero_grad"} <= set(dir(cls)):
+        refusal = _OPTIMIZER
     base = next((container for container in _CONTAINERS if issubclass(cls, container)), object)
     subclasses = [parent for parent in cls.__mro__ if parent not in base.__mro__]
-    # A class that is written in C has state that Python cannot see, unless it is a named tuple.
-    if any(map(_is_written_in_c, subclasses)) and not hasattr(cls, "n_sequence_fields"):
-        return Kind(None, refusal or _UNCOPYABLE, own_to)
+    # Named tuples are the only classes written in C whose state is all in sight.
+    hides_state = any(map(_hides_state, subclasses)) and not hasattr(cls, "n_sequence_fields")
+    # A copy of an object with a finalizer would release the original's resource.
+    if hides_state or hasattr(cls, "__del__") or issubclass(cls, enum.Enum):
+        return Kind(None, refusal or _UNCOPYABLE)
     slots: list[Any] = []
     for parent in subclasses:
         if "__slots__" in vars(parent):
             slots += filter(inspect.ismemberdescriptor, vars(parent).values())
-    return Kind(base, refusal, own_to, tuple(slots), tensordict)
+    if refusal:
+        return Kind(base, refusal, tuple(slots))
+    if _tensordicts.is_tensordict(cls):
+        return Kind(base, slots=tuple(slots), tensordict=True)
+    return Kind(base, slots=tuple(slots), to=_signature_of_to(cls))
 
 
-def _why_moved_in_place(cls: Any) -> str:
-    if issubclass(cls, torch.nn.Module):
-        return _MODULE
-    # Wrappers such as Lookahead do not derive from Optimizer, so the methods decide.
-    if issubclass(cls, torch.optim.lr_scheduler.LRScheduler) or {"step", "zero_grad"} <= set(dir(cls)):
-        return _OPTIMIZER
-    return ""
+def _hides_state(cls: Any) -> bool:
+    """Whether the class is written in C, or is one of pandas', whose inner objects are."""
+    is_written_in_c = cls.__flags__ & _C_FLAGS or inspect.isbuiltin(vars(cls).get("__new__"))
+    return is_written_in_c or str(cls.__module__).partition(".")[0] == "pandas"
 
 
-def _is_bulk_data(cls: Any) -> bool:
-    packages = {str(parent.__module__).partition(".")[0] for parent in cls.__mro__}
-    return bool(packages & {"array", "numpy", "pandas"}) or issubclass(cls, bytearray | torch.Generator)
-
-
-def _is_written_in_c(cls: Any) -> bool:
-    return bool(cls.__flags__ & _C_FLAGS) or inspect.isbuiltin(vars(cls).get("__new__"))
-
-
-def _how_to_takes_a_device(cls: Any) -> DevicePassing | None:
-    """The signature decides, because an error from a trial call could be the user's own."""
-    try:
-        signature = inspect.signature(cls.to)
-    except (AttributeError, TypeError):
+def _signature_of_to(cls: Any) -> inspect.Signature | None:
+    """The signature decides how to call it, because an error from a trial call could be the user's own."""
+    to = getattr(cls, "to", None)
+    if not inspect.isfunction(to) or to.__module__ in _REDUNDANT_TO:
         return None
-    except ValueError:  # It is written in C, and has no signature.
-        return "by position"
-    positional = _last_parameter_given(signature, "self", "cpu")
-    keyword = _last_parameter_given(signature, "self", device="cpu")
-    if keyword == "device" and positional != "device":
-        return "by keyword"
-    if positional is not None:
-        if "dev" in positional or not any(word in positional for word in _NOT_DEVICES):
-            return "by position"
-    elif list(signature.parameters) == ["self", keyword]:  # to(self, **kwargs)
-        return "by keyword"
-    return None
-
-
-def _last_parameter_given(signature: inspect.Signature, *args: str, **kwargs: str) -> str | None:
-    """The name of the last parameter that such a call fills. None if the call does not fit."""
-    try:
-        return list(signature.bind(*args, **kwargs).arguments)[-1]
-    except TypeError:
-        return None
+    return inspect.signature(to)

@@ -1,6 +1,6 @@
 """Moves a whole batch to a device."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -9,10 +9,10 @@ import torch
 from devsafe._core._backend import DeviceLike, existing, wait_for_copies_into
 from devsafe._core.batches._kinds import ndarray
 from devsafe._core.batches._patterns import Selection, parse
-from devsafe._core.batches._rebuild import Moved, mark_leaving, rebuild
+from devsafe._core.batches._rebuild import mark_leaving, rebuild
+from devsafe._core.batches._send import send
 from devsafe._core.batches._tensorize import make_tensors
 from devsafe._core.batches._walk import Walk
-from devsafe._core.tensors._crossing import Crossing
 
 Batch = TypeVar("Batch")
 
@@ -25,7 +25,14 @@ class Transfer(Generic[Batch]):
         self._batch: Any = None
 
     def wait(self) -> Batch:
-        """Wait for the copies and return the moved batch. From then on the source may be overwritten."""
+        """Wait for the copies, from any thread. From then on the source may be overwritten.
+
+        Returns:
+            The moved batch, which is the same object at every call.
+
+        Raises:
+            DevsafeError: An object's own `to` could change the input.
+        """
         if self._finish is not None:
             self._batch = self._finish()
             self._finish = None
@@ -43,14 +50,29 @@ def move(
     skip: Selection = (),
     tensorize: Selection = (),
 ) -> Batch:
-    """A copy of `batch` with every tensor on `device`, complete on return. `batch` is unchanged.
+    """Call `.to(device)` on every tensor of a copy of `batch`, and leave `batch` unchanged.
 
-    A tensor that cannot be moved raises an error that names its path. `dtype` casts floats only.
-    `skip` and `tensorize` take key names or dotted glob paths: `skip` leaves those entries as they are, and
-    `tensorize` turns the number lists and NumPy arrays under them into tensors.
+    An object's own `to` runs on its copy, if it has a parameter named `device` or the object has `.device`.
+
+        batch = devsafe.move(rollout, "cuda:1", skip="routing", tensorize="tokens")
+
+    Args:
+        batch: A tensor, or containers and objects that hold tensors at any depth.
+        device: Where they go. A bare "cuda" is this thread's current GPU.
+        dtype: Casts the floating-point tensors, and no others.
+        skip: Key names or dotted glob paths, whose entries stay as they are.
+        tensorize: Key names or dotted glob paths, under which number lists and NumPy arrays become tensors.
+
+    Returns:
+        The copy, with every transfer complete. It shares with `batch` what holds no tensor, and the tensors
+        that were in place.
+
+    Raises:
+        DevsafeError: A tensor cannot be moved, or not without changing `batch`. The message gives its path.
+        DeviceResolutionError: This process does not see `device`.
     """
     walk = Walk(batch, parse(skip, "skip"), parse(tensorize, "tensorize"))
-    return _start(walk, existing(device), dtype, overlap=False).wait()
+    return _start(walk, existing(device), dtype, overlap=False)()
 
 
 def move_async(
@@ -61,48 +83,50 @@ def move_async(
     skip: Selection = (),
     tensorize: Selection = (),
 ) -> Transfer[Batch]:
-    """Start `move` on a side stream. Do not write to the batch's tensors until `wait()` has returned."""
+    """Start `move` on a side stream. Do not write to the batch's tensors until `wait()` has returned.
+
+    Args:
+        batch, device, dtype, skip, tensorize: As for `move`.
+
+    Returns:
+        A `Transfer`, whose `wait()` gives the moved batch.
+
+    Raises:
+        DevsafeError, DeviceResolutionError: As `move` does.
+    """
     walk = Walk(batch, parse(skip, "skip"), parse(tensorize, "tensorize"))
-    return _start(walk, existing(device), dtype, overlap=True)
+    return Transfer(_start(walk, existing(device), dtype, overlap=True))
 
 
-def _start(walk: Walk, device: torch.device, dtype: torch.dtype | None, overlap: bool) -> Transfer[Any]:
+def _start(walk: Walk, device: torch.device, dtype: torch.dtype | None, overlap: bool) -> Callable[[], Any]:
+    """Start the copies. Gives a function that waits for them and returns the batch."""
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype casts floats only, so it must be one such as torch.bfloat16, not {dtype!r}.")
-    arrive = _send(walk, device, dtype, overlap)
+    wait_for_copies_into(chain(walk.found, _behind_arrays(walk)))
+    made = make_tensors(walk, device, dtype)
+    moving = {id(tensor): tensor for tensor in _not_in_place(walk.found, device, dtype)}
+    mark_leaving(walk, made.union(moving))
+    arrive = send(moving, device, dtype, walk.path_of, overlap)
 
     def finish() -> Any:
         batch, swaps = rebuild(walk, arrive(), device)
-        if swaps:
-            # An own `to` has run, and may have made tensors anywhere.
-            again = Walk(batch, walk.root.skip, swaps=swaps)
-            moved = _send(again, device, dtype, overlap=False)()
-            batch, _ = rebuild(again, moved, device)
-        return batch
+        if not swaps:
+            return batch
+        # An own `to` has run, and may have made tensors anywhere.
+        return _start(Walk(batch, walk.root.skip, swaps=swaps), device, dtype, overlap=False)()
 
-    return Transfer(finish)
-
-
-def _send(walk: Walk, device: torch.device, dtype: torch.dtype | None, overlap: bool) -> Callable[[], Moved]:
-    """Start the copies. Gives a function that waits for them and returns the new tensors."""
-    wait_for_copies_into(chain(walk.tensors.values(), _behind_arrays(walk)))
-    made = make_tensors(walk, device, dtype)
-    moving = _not_in_place(walk.tensors.values(), device, dtype)
-    if not moving and not made:
-        return dict  # There is nothing to wait for, and there are no new tensors.
-    mark_leaving(walk, made.union(map(id, moving)))
-    return Crossing(moving, device, dtype, name=walk.path_of, overlap=overlap).finish
+    return finish
 
 
 def _not_in_place(
-    tensors: Iterable[torch.Tensor], device: torch.device, dtype: torch.dtype | None
+    tensors: list[torch.Tensor], device: torch.device, dtype: torch.dtype | None
 ) -> list[torch.Tensor]:
     if dtype is not None:
         return [x for x in tensors if x.device != device or (x.dtype != dtype and x.is_floating_point())]
     # Asking is_cpu is quicker than comparing devices.
     if device.type == "cpu":
         return [x for x in tensors if not x.is_cpu]
-    return [x for x in tensors if x.is_cpu or x.device != device]
+    return [x for x in tensors if x.device != device]
 
 
 def _behind_arrays(walk: Walk) -> Iterator[torch.Tensor]:

@@ -1,84 +1,76 @@
-"""Calls the `to` methods of a batch's objects, on copies, so that they cannot change the input.
+"""Calls the `to` methods of a batch's objects, on deep copies, so that they cannot change the input."""
 
-A copy that is made only in case `to` writes to it is "lent". If it is left as it was, the original takes its
-place again.
-"""
-
-import pickle
+from copy import deepcopy
 from typing import Any
 
 import torch
 
-from devsafe._core.batches._kinds import Kind, ndarray
-from devsafe._core.batches._parts import take_apart
-from devsafe._core.batches._walk import Node, Swap, Walk, ancestors
-from devsafe._core.tensors._layout import is_plain
+from devsafe._core._errors import DevsafeError
+from devsafe._core.batches._send import Tensors
+from devsafe._core.batches._walk import Node, Swap, Walk, ancestors, descendants
 
 
-def call(
-    walk: Walk, callers: list[Node], lent: set[Node], copies: dict[Node, Any], device: torch.device
-) -> list[Swap]:
-    """Let the copies of `callers` update their own records, such as a `.device`."""
-    before = {node: _fingerprint(copies[node], node.kind) for node in lent}
-    swaps = []
-    for node in callers:
-        copy = copies[node]
-        try:
-            if node.kind.own_to == "by keyword":
-                result = copy.to(device=device)
-            else:
-                result = copy.to(device)
-        except Exception as error:
-            error.add_note(f"Raised by the .to() of {walk.path(*walk.routes[node])}. skip= leaves it out.")
-            raise
-        if result is None:  # It works in place.
-            result = copy
-        swaps.append((copy, result))
-    written = ancestors(node for node in lent if _fingerprint(copies[node], node.kind) != before[node])
-    return swaps + [(copies[node], node.obj) for node in lent - written]
+def takes_a_device(node: Node) -> bool:
+    """Whether its `to` is about devices, and needs nothing else."""
+    # Not hasattr on the object: a wrapper such as pint's Quantity passes the question on to what it wraps.
+    has_device = "device" in node.parts.names or hasattr(type(node.obj), "device")
+    if not has_device and "device" not in node.kind.to.parameters:
+        return False
+    return _accepts(node, "cpu") or _accepts(node, device="cpu")
 
 
-def _fingerprint(obj: Any, kind: Kind) -> Any:
-    """A value that changes when `obj` itself is written to."""
-    if isinstance(obj, torch.Generator):  # Its pickle holds the address of a temporary tensor.
-        return obj.get_state().tolist()
-    if kind.plain_data or (kind.base is ndarray() and not obj.dtype.hasobject):
-        try:
-            return pickle.dumps(obj)
-        except (pickle.PicklingError, TypeError, AttributeError):
-            return object()  # It equals no other, so `obj` counts as written to.
-    parts = take_apart(obj, kind)
-    return parts.names, list(map(id, parts.values + parts.keys))
+def _accepts(node: Node, *args: str, **kwargs: str) -> bool:
+    try:
+        node.kind.to.bind(node.obj, *args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
-def lend_tensors(needed: list[Node], within_reach: set[Node], moved: dict[int, torch.Tensor]) -> list[Swap]:
-    """Clone the tensors that a `to` can reach and that have not moved. Gives each clone with its original.
+def isolate(walk: Walk, callers: list[Node], assembled: set[Node], moved: Tensors) -> dict[Node, Any]:
+    """Copy all that the `to` of `callers` could write to, and that is neither moved nor `assembled` anew.
 
-    Modules and optimizers are not among `needed`, so a model is never doubled.
+    Clones of tensors join `moved`. Copies of other objects are returned.
     """
-    staying = {}
-    for node in within_reach.intersection(needed):
+    within_reach = descendants(callers)
+    holding = ancestors(node for node in within_reach if node.tensors)
+    for node in within_reach:
+        if hasattr(type(node.obj), "__del__") or (node.kind.refusal and node in holding):
+            raise _unprotected(walk, node)
+    memo: dict[int, Any] = {}
+    for node in assembled.intersection(within_reach):
         for position in node.tensors:
             tensor = node.parts.values[position]
-            if id(tensor) not in moved and is_plain(tensor) and not tensor.is_meta:
-                staying[id(tensor)] = tensor
-    if staying:
-        for node in needed:  # All of them, so that a tensor that appears twice stays one.
-            node.leaving = node.tensors
-    return [(tensor.clone(), tensor) for tensor in staying.values()]
+            if id(tensor) not in moved:
+                moved[id(tensor)] = tensor.clone()
+        for child in node.children.values():
+            if child.kind.refusal or child not in assembled:
+                try:
+                    deepcopy(child.obj, memo)
+                except Exception as error:
+                    raise _unprotected(walk, child) from error
+    return {node: memo[id(node.obj)] for node in walk.nodes if id(node.obj) in memo}
 
 
-def unwritten(clones: list[Swap]) -> list[Swap]:
-    return [(clone, tensor) for clone, tensor in clones if _is_unwritten(clone, tensor)]
+def _unprotected(walk: Walk, node: Node) -> DevsafeError:
+    path = walk.path_to(node)
+    return DevsafeError(
+        f"{path} is a {type(node.obj).__name__}, which cannot be copied, so the .to() of the object that holds it "
+        f'could change your input. Call that .to() yourself, or pass skip="{path}" to move the tensors without it.'
+    )
 
 
-def _is_unwritten(clone: torch.Tensor, tensor: torch.Tensor) -> bool:
-    if (clone.shape, clone.dtype, clone.device) != (tensor.shape, tensor.dtype, tensor.device):
-        return False
-    if clone.requires_grad != (tensor.requires_grad and torch.is_grad_enabled()):
-        return False
-    return torch.equal(_bytes(clone), _bytes(tensor))  # As a number, NaN would differ from itself.
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+def call(walk: Walk, node: Node, copy: Any, device: torch.device) -> Swap:
+    """Let the node's copy update its own records, such as a `.device`. Gives it with what is to take its place."""
+    is_named = "device" in node.kind.to.parameters and _accepts(node, device="cpu")
+    try:
+        if is_named or not _accepts(node, "cpu"):
+            result = copy.to(device=device)
+        else:
+            result = copy.to(device)
+    except Exception as error:
+        error.add_note(f"Raised by the .to() of {walk.path_to(node)}. skip= leaves it out.")
+        raise
+    if result is None:  # It works in place.
+        return copy, copy
+    return copy, result

@@ -10,7 +10,6 @@ import inspect
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from types import MappingProxyType, MethodType, SimpleNamespace
 from typing import Any
@@ -117,8 +116,6 @@ def _is_storage(obj: Any, kind: Kind, name: str, value: Any) -> bool:
 
 def create(obj: Any, kind: Kind, items: Sequence[Any] = ()) -> Any:
     """A copy that can be referred to before `fill` completes it. An immutable one needs its `items` now."""
-    if kind.base is None:
-        return deepcopy(obj)
     if kind.base in (MappingProxyType, MethodType):
         return kind.base(*items)
     if kind.base in IMMUTABLE:
@@ -133,8 +130,6 @@ def create(obj: Any, kind: Kind, items: Sequence[Any] = ()) -> Any:
 
 def fill(copy: Any, obj: Any, kind: Kind, parts: Parts, values: list[Any]) -> None:
     """Put `values`, which stand for `parts.values`, into what `create` made."""
-    if kind.base is None:
-        return
     items = values[: parts.items]
     if kind.base in MAPPINGS:
         keys = values[parts.items : parts.first_attribute] or parts.keys

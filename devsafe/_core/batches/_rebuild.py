@@ -2,7 +2,6 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,110 +10,71 @@ from devsafe._core._errors import DevsafeError
 from devsafe._core.batches import _own_to, _tensordicts
 from devsafe._core.batches._graph import reachable
 from devsafe._core.batches._parts import IMMUTABLE, create, fill
-from devsafe._core.batches._walk import Node, Swap, Walk, ancestors
-
-Moved = dict[int, torch.Tensor]  # new tensors, by the ids of those that they replace
+from devsafe._core.batches._send import Tensors
+from devsafe._core.batches._walk import Node, Swap, Walk, ancestors, descendants
 
 
 def mark_leaving(walk: Walk, replaced: set[int]) -> None:
     """Note where the tensors with these ids are, and refuse if one is in an object that must keep it."""
-    for node in walk.nodes:
-        if len(replaced) == len(walk.tensors):
-            node.leaving = node.tensors
-        else:
-            node.leaving = [at for at in node.tensors if id(node.parts.values[at]) in replaced]
-    changed = ancestors(node for node in walk.nodes if node.leaving)
-    if not any(node.kind.refusal for node in changed):
+    if not replaced:
         return
-    outer = next(node for node in walk.routes if node in changed and node.kind.refusal)
-    inner = next(node for node in reachable([outer], lambda node: node.children.values()) if node.leaving)
-    raise DevsafeError(
-        f"Cannot move the tensor at {walk.path(inner, inner.leaving[0])}: {walk.path(*walk.routes[outer])}"
-        f" is a {type(outer.obj).__name__}, which {outer.kind.refusal}, or leave it there with skip=."
-    )
+    for node in walk.nodes:
+        node.leaving = [at for at in node.tensors if id(node.parts.values[at]) in replaced]
+    changed = ancestors(node for node in walk.nodes if node.leaving)
+    for outer in walk.nodes:
+        if outer.kind.refusal and outer in changed:
+            inner = next(node for node in descendants([outer]) if node.leaving)
+            tensor = walk.path(inner, inner.leaving[0])
+            cls = type(outer.obj).__name__
+            raise DevsafeError(outer.kind.refusal.format(tensor=tensor, holder=walk.path_to(outer), cls=cls))
 
 
-def rebuild(walk: Walk, moved: Moved, device: torch.device) -> tuple[Any, list[Swap]]:
+def rebuild(walk: Walk, moved: Tensors, device: torch.device) -> tuple[Any, list[Swap]]:
     """The batch with the `moved` tensors, and the swaps that its objects' own `to` methods ask for."""
     # What holds a tensor is copied even if nothing moves, so that writing to the result is always safe.
-    holding = ancestors([node for node in walk.nodes if node.tensors])
-    if _is_ordinary(walk):
-        needed = [node for node in walk.innermost_first if node in holding or node is walk.root]
-        return _copy(needed, moved)[walk.root][0], []
-
+    holding = ancestors(node for node in walk.nodes if node.tensors)
+    tensordicts = [node for node in walk.nodes if node.kind.tensordict]
     with_to = set()
     if not walk.swaps:  # Otherwise each `to` has run already.
-        with_to = {node for node in walk.nodes if node.kind.own_to}
-    changed = _changed(walk, holding, with_to, device)
+        with_to = {node for node in walk.nodes if node.kind.to and _own_to.takes_a_device(node)}
+
+    leaving = [node for node in walk.nodes if node.leaving]
+    mislabelled = [node for node in tensordicts if _tensordicts.is_labelled_otherwise(node.obj, device)]
+    # With no tensor in sight, only an object's own `to` knows whether it has something to move.
+    changed = ancestors([*leaving, *mislabelled, *(with_to - holding)])
     _join_aliases(walk, changed)
     partly_skipped = ancestors(node for node in walk.nodes if node.skips)
+
+    # Locking reaches into a TensorDict's children, so a copy must share none of them.
+    entries = [child for node in tensordicts for child in node.children.values()]
+    wanted = holding | changed | ancestors(entries + walk.swapped)
+    nodes = _assembled(walk, wanted)
     with_to = (with_to & changed) - partly_skipped
-    needed = _needed(walk, holding | changed, with_to)
+    callers = [node for node in nodes if node in with_to]
+    copies: dict[Node, Any] = {}
+    if callers:
+        copies = _own_to.isolate(walk, callers, wanted, moved)
+        nodes = _assembled(walk, wanted | ancestors(copies).difference(copies))
+    _assemble(nodes, copies, moved)
 
-    # An own `to` may write to whatever it can reach, so it is lent copies of that too.
-    callers = [node for node in needed if node in with_to]
-    within_reach = set(_below(callers, lambda node: bool(node.kind.base) or node.kind.plain_data))
-    lent = within_reach.difference(needed)
-    clones = _own_to.lend_tensors(needed, within_reach, moved)
-    copied = needed
-    if lent:
-        copied = _below([walk.root], lent.union(needed).__contains__)
-    copies = _copy(copied, moved | {id(tensor): clone for clone, tensor in clones})
-
-    for node in changed.intersection(needed):
-        if node.kind.tensordict and node in partly_skipped:
-            _tensordicts.relabel(copies[node], None)
-        elif node.kind.tensordict:
-            _tensordicts.relabel(copies[node], device)
-    swaps = _own_to.call(walk, callers, lent, copies, device) + _own_to.unwritten(clones)
+    for node in changed.intersection(tensordicts, copies):
+        _tensordicts.relabel(copies[node], None if node in partly_skipped else device)
+    swaps = [_own_to.call(walk, node, copies[node], device) for node in callers]
     return copies[walk.root][0], swaps
 
 
-def _is_ordinary(walk: Walk) -> bool:
-    """Whether copying what holds a tensor is all that there is to do, as it is for most batches."""
-    if walk.swaps or _has_aliases(walk):
-        return False
-    return not any(node.kind.refusal or node.kind.own_to or node.kind.tensordict for node in walk.nodes)
+def _assembled(walk: Walk, wanted: set[Node]) -> list[Node]:
+    """The `wanted` nodes that the result can hold copies of, innermost first."""
 
+    def children(node: Node) -> list[Node]:
+        return [child for child in node.children.values() if child in wanted and not child.kind.refusal]
 
-def _has_aliases(walk: Walk) -> bool:
-    """Whether some object has several nodes. The root is the one node that `walk.aliases` leaves out."""
-    return len(walk.nodes) - 1 > len(walk.aliases)
-
-
-def _changed(walk: Walk, holding: set[Node], with_to: set[Node], device: torch.device) -> set[Node]:
-    """The nodes whose copies will differ from their objects."""
-    # With no tensor in sight, only an object's own `to` knows whether it has something to move.
-    changed = with_to - holding
-    for node in walk.nodes:
-        if node.leaving or (node.kind.tensordict and _tensordicts.is_labelled_otherwise(node.obj, device)):
-            changed.add(node)
-    return ancestors(changed)
-
-
-def _needed(walk: Walk, wanted: set[Node], with_to: set[Node]) -> list[Node]:
-    """The nodes that the result gets copies of, innermost first."""
-    # Locking reaches into a TensorDict's children, so a copy must share none of them.
-    entries = [child for node in walk.nodes if node.kind.tensordict for child in node.children.values()]
-    wanted = wanted | ancestors(entries + walk.swapped)
-    copied = {node for node in wanted if not node.kind.refusal} | with_to
-    return _below([walk.root], copied.__contains__)
-
-
-def _below(starts: list[Node], is_copied: Callable[[Node], bool]) -> list[Node]:
-    """`starts` and the copied nodes that their copies hold, innermost first."""
-
-    def copied_children(node: Node) -> list[Node]:
-        if node.kind.base is None:  # Its copy is a deepcopy, which brings children of its own.
-            return []
-        return list(filter(is_copied, node.children.values()))
-
-    return reachable(starts, copied_children)
+    return reachable([walk.root], children)
 
 
 def _join_aliases(walk: Walk, changed: set[Node]) -> None:
     """Lead every path to an object through one of its nodes, unless their copies would differ."""
-    if not _has_aliases(walk):
+    if len(walk.nodes) == len(walk.aliases) + 1:  # The root is the one node that they leave out.
         return
 
     def changes(node: Node) -> tuple[dict[int, int], set[int]]:
@@ -137,20 +97,20 @@ def _join_aliases(walk: Walk, changed: set[Node]) -> None:
             first.parents.append(node)
 
 
-def _copy(nodes: list[Node], moved: Moved) -> dict[Node, Any]:
+def _assemble(nodes: list[Node], copies: dict[Node, Any], moved: Tensors) -> None:
+    """Add a copy of each of `nodes` to `copies`."""
     # Every mutable copy exists before any is filled, so that cycles can close.
-    copies = {node: create(node.obj, node.kind) for node in nodes if node.kind.base not in IMMUTABLE}
-    uncreated = set(nodes).difference(copies)
+    uncreated = {node for node in nodes if node.kind.base in IMMUTABLE}
+    copies.update({node: create(node.obj, node.kind) for node in nodes if node not in uncreated})
     for node in nodes:
         if uncreated:
             _create_immutables(node, uncreated, copies, moved)
         fill(copies[node], node.obj, node.kind, node.parts, _new_values(node, copies, moved))
         if node.kind.tensordict:
             _tensordicts.relock(copies[node])
-    return copies
 
 
-def _create_immutables(node: Node, uncreated: set[Node], copies: dict[Node, Any], moved: Moved) -> None:
+def _create_immutables(node: Node, uncreated: set[Node], copies: dict[Node, Any], moved: Tensors) -> None:
     """Create the immutable copies among `node` and its children, each after those that are its items."""
 
     def uncreated_items(holder: Node) -> list[Node]:
@@ -164,13 +124,12 @@ def _create_immutables(node: Node, uncreated: set[Node], copies: dict[Node, Any]
         uncreated.remove(frozen)
 
 
-def _new_values(node: Node, copies: dict[Node, Any], moved: Moved) -> list[Any]:
+def _new_values(node: Node, copies: dict[Node, Any], moved: Tensors) -> list[Any]:
     old = node.parts.values
-    if len(node.leaving) == len(old):  # A long list of tensors needs no loop in Python.
-        return list(map(moved.get, map(id, old), old))
     new = list(old)
-    for position in node.leaving:
-        new[position] = moved.get(id(old[position]), old[position])
+    if moved:
+        for position in node.tensors:
+            new[position] = moved.get(id(old[position]), old[position])
     for position, child in node.children.items():
         new[position] = copies.get(child, old[position])
     return new

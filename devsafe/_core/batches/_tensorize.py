@@ -62,7 +62,7 @@ def make_tensors(walk: Walk, device: torch.device, dtype: torch.dtype | None) ->
         tensor = made.setdefault((id(numbers), tensor.dtype), tensor)  # A list that appears twice stays one.
         node.parts.values[position] = tensor
         node.tensors.append(position)
-        walk.tensors[id(tensor)] = tensor
+        walk.found.append(tensor)
     return set(map(id, made.values()))
 
 

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from numbers import Number
+from operator import attrgetter
 from types import MethodType
 from typing import Any
 
@@ -19,8 +20,6 @@ from devsafe._core.batches._patterns import NOTHING, Hidden, Patterns
 Swap = tuple[Any, Any]  # an object, and what is to take its place
 
 _PATH_STEPS = 32  # the most that a message shows
-_LEAVES = SCALARS | {torch.Tensor}
-_LIST = Kind(list)
 
 
 @dataclass(slots=True, eq=False)
@@ -46,21 +45,27 @@ class Walk:
         self, batch: Any, skip: Patterns = NOTHING, tensorize: Patterns = NOTHING, swaps: Iterable[Swap] = ()
     ) -> None:
         # A list around the batch, so that a bare tensor has a place too.
-        self.root = Node([batch], _LIST, Parts([batch], 1, [Hidden()], []), skip, tensorize)
+        self.root = Node([batch], Kind(list), Parts([batch], 1, [Hidden()], []), skip, tensorize)
         self.nodes = [self.root]  # in the order of discovery
         self.aliases: dict[int, list[Node]] = {}  # each object's nodes, by its id
-        self.tensors: dict[int, torch.Tensor] = {}  # by id
+        self.found: list[torch.Tensor] = []  # once for each place
         self.numbers: list[tuple[Node, int]] = []  # the places of the lists and arrays to tensorize
         self.swaps = {id(old): new for old, new in swaps}
         self.swapped: list[Node] = []  # those in which one of `swaps` was made
+        self._is_selective = bool(skip.names or tensorize.names)
         self._open: dict[int, Node] = {}  # those that lead to the one being visited, by the object's id
-        self.innermost_first = reachable([self.root], self._visit)
+        reachable([self.root], self._visit)
 
     def __del__(self) -> None:
         # Nodes refer to each other. Left to the cycle collector, they would keep the sources on their card.
         for node in self.nodes:
             node.children.clear()
             node.parents.clear()
+
+    @property
+    def tensors(self) -> dict[int, torch.Tensor]:
+        """Each tensor once, by its id."""
+        return {id(tensor): tensor for tensor in self.found}
 
     def places(self) -> Iterator[tuple[Node, int, torch.Tensor]]:
         """Each tensor, with the node that holds it and its position there."""
@@ -93,50 +98,42 @@ class Walk:
             node, position = self.routes[node]
         return f"**{text}"
 
+    def path_to(self, node: Node) -> str:
+        return self.path(*self.routes[node])
+
     def path_of(self, tensor: torch.Tensor) -> str:
         return next(self.path(node, position) for node, position, found in self.places() if found is tensor)
 
-    def _visit(self, node: Node) -> Iterable[Node]:
+    def _visit(self, node: Node) -> Iterator[Node]:
         """Record the node's tensors, and give its children."""
         values = node.parts.values
         classes = set(map(type, values))
         if classes <= SCALARS:
-            return ()
-        if not classes <= _LEAVES or self.swaps or _is_selective(node) or _is_packed(node):
-            return self._visit_each_entry(node)
-        # Containers of only tensors and scalars are most of a batch, so they take a shorter way.
-        if len(classes) == 1:
+            return
+        # Lists of tensors are most of a batch, so they take a shorter way. A bare name never matches a position.
+        if classes == {torch.Tensor} and type(node.obj) in (list, tuple) and not node.skip.paths:
             node.tensors = list(range(len(values)))
-            self.tensors.update(zip(map(id, values), values, strict=True))
-            return ()
-        for position, value in enumerate(values):
-            if type(value) is torch.Tensor:
-                node.tensors.append(position)
-                self.tensors[id(value)] = value
-        return ()
-
-    def _visit_each_entry(self, node: Node) -> Iterator[Node]:
-        is_selective = _is_selective(node)
-        is_packed = _is_packed(node)
+            self.found += values
+            return
+        is_packed = issubclass(type(node.obj), PackedSequence)
         skip = node.skip
         tensorize = node.tensorize
         self._open[id(node.obj)] = node
-        for position, value in enumerate(node.parts.values):
-            if type(value) in SCALARS:
+        for position, value in enumerate(values):
+            # torch needs a PackedSequence's batch_sizes on the host.
+            if type(value) in SCALARS or (is_packed and position == 1):
                 continue
-            if is_packed and position == 1:  # torch needs a PackedSequence's batch_sizes on the host.
-                continue
-            if is_selective:
+            if self._is_selective:
                 key = node.parts.key(position)
                 skip = node.skip.enter(key)
                 tensorize = node.tensorize.enter(key)
-            if self.swaps:
+            if id(value) in self.swaps:
                 value = self._swap(node, position)
             if skip.matched:
                 node.skips = True
             elif issubclass(type(value), torch.Tensor):
                 node.tensors.append(position)
-                self.tensors[id(value)] = value
+                self.found.append(value)
             elif tensorize.matched and _holds_numbers(node, position):
                 self.numbers.append((node, position))
             elif child := self._node_for(value, skip, tensorize):
@@ -146,11 +143,9 @@ class Walk:
         del self._open[id(node.obj)]
 
     def _swap(self, node: Node, position: int) -> Any:
-        """The entry at `position`, after any swap that is due there."""
+        """Make the swap that is due at `position`, and give the entry."""
         old = node.parts.values[position]
-        new = self.swaps.get(id(old), old)
-        if new is old:
-            return old
+        new = self.swaps[id(old)]
         # A wrapper that takes the place of an object must not come to wrap itself.
         if type(new) is not type(old) and id(new) in self._open:
             return old
@@ -179,19 +174,6 @@ class Walk:
         return node
 
 
-def _is_selective(node: Node) -> bool:
-    """Whether `skip` or `tensorize` could treat the node's entries differently from each other."""
-    if node.skip.paths or node.tensorize.paths:
-        return True
-    if node.skip.names or node.tensorize.names:
-        return bool(node.parts.keys or node.parts.names)  # A bare name never matches a list position.
-    return False
-
-
-def _is_packed(node: Node) -> bool:
-    return issubclass(type(node.obj), PackedSequence)
-
-
 def _holds_numbers(node: Node, position: int) -> bool:
     """Whether this is a list or array of the user's numbers, not a key or a container's bookkeeping."""
     key = node.parts.key(position)
@@ -208,11 +190,9 @@ def _holds_numbers(node: Node, position: int) -> bool:
 
 def ancestors(nodes: Iterable[Node]) -> set[Node]:
     """`nodes`, and every node from which one of them can be reached."""
-    found = set(nodes)
-    queue = list(found)
-    for node in queue:
-        for parent in node.parents:
-            if parent not in found:
-                found.add(parent)
-                queue.append(parent)
-    return found
+    return set(reachable(nodes, attrgetter("parents")))
+
+
+def descendants(nodes: Iterable[Node]) -> list[Node]:
+    """`nodes`, and every node that can be reached from one of them."""
+    return reachable(nodes, lambda node: node.children.values())

@@ -80,6 +80,13 @@ def dense_stride(tensor: Tensor) -> tuple[int, ...]:
     return torch.empty_like(tensor, device="meta").stride()
 
 
+def in_order_of(like: Tensor, tensor: Tensor) -> Tensor:
+    """`tensor`, with its dimensions in the order in which `like` has them in memory."""
+    if like.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(like.dim()), key=like.stride, reverse=True))
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor is no more than a dtype, a shape and strided memory."""
     ordinary = type(tensor) is Tensor or type(tensor) is torch.nn.Parameter

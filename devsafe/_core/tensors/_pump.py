@@ -10,24 +10,15 @@ from torch import Tensor
 
 from devsafe._core import _backend
 from devsafe._core.tensors._bytes import copy_into, is_raw
+from devsafe._core.tensors._layout import in_order_of
 
 # The most that crosses in one copy. A pump pins two of these at most, and torch keeps them for the next.
 CHUNK_BYTES = 32 * 2**20
 # Up to this size a tensor's own copy costs more than packing it with others.
 SMALL_BYTES = 256 * 2**10
-# The dtypes that every backend can pack.
-_PACKED_DTYPES = frozenset(
-    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-    | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-)
 
 # The host's share of a chunk: filling the staging memory that it is given, or emptying it.
 HostWork = Callable[[Tensor], object]
-
-
-def packs(device: torch.device, own: torch.dtype, packed: torch.dtype) -> bool:
-    """Whether tensors of dtype `own` on `device` can be laid end to end there, as `packed`."""
-    return own in _PACKED_DTYPES and packed in _PACKED_DTYPES and not _backend.lacks(device, packed)
 
 
 class _Chunk(NamedTuple):
@@ -79,27 +70,18 @@ class Pump:
 
     def _copy_as(self, like: Tensor, to: Tensor, source: Tensor) -> None:
         """The bytes cross in the dtype and the order in which `like` has them."""
-        order = sorted(range(like.dim()), key=like.stride, reverse=True)
         limit = CHUNK_BYTES // like.itemsize
-        targets, sources = pieces(to.permute(order), limit), pieces(source.permute(order), limit)
+        targets, sources = pieces(in_order_of(like, to), limit), pieces(in_order_of(like, source), limit)
         for target, piece in zip(targets, sources, strict=True):
-            if piece.is_cpu:
-                self._upload_piece(target, piece, like.dtype)
-            else:
+            if not piece.is_cpu:
                 # torch would apply these two flags on the host, without waiting for the copy.
-                self._download_piece(target, piece.resolve_conj().resolve_neg(), like.dtype)
-
-    def _upload_piece(self, to: Tensor, source: Tensor, dtype: torch.dtype) -> None:
-        if self._reaches(source, dtype):
-            copy_into(to, source, non_blocking=True)
-        else:
-            self.upload(to, lambda stage: copy_into(stage, source), dtype)
-
-    def _download_piece(self, to: Tensor, source: Tensor, dtype: torch.dtype) -> None:
-        if self._reaches(to, dtype):
-            copy_into(to, source, non_blocking=True)
-        else:
-            self.download(source, partial(copy_into, to), dtype)
+                piece = piece.resolve_conj().resolve_neg()
+            if self._reaches(piece if piece.is_cpu else target, like.dtype):
+                copy_into(target, piece, non_blocking=True)
+            elif piece.is_cpu:
+                self.upload(target, partial(copy_into, source=piece), like.dtype)
+            else:
+                self.download(piece, partial(copy_into, target), like.dtype)
 
     def _reaches(self, on_host: Tensor, dtype: torch.dtype) -> bool:
         """Whether the card can use this memory as it is, with no staging."""
@@ -110,10 +92,7 @@ class Pump:
         """A free staging buffer, and a tensor in it."""
         nbytes, buffer = shape.numel() * dtype.itemsize, None
         if len(self._chunks) == 2:
-            oldest = self._chunks.popleft()
-            oldest.wait()
-            _drain(oldest)
-            buffer = oldest.buffer
+            buffer = self._retire_oldest()
         if buffer is None or len(buffer) < nbytes:
             buffer = _backend.staging_buffer(nbytes, self.card)
         return buffer, buffer[:nbytes].view(dtype).view(shape)
@@ -124,15 +103,19 @@ class Pump:
 
     def finish(self) -> None:
         wait = self._wait_for_all or _backend.mark(self.card)
-        if len(self._chunks) == 2 and self._chunks[0].drain:
-            self._chunks[0].wait()
-            _drain(self._chunks[0])
-            self._chunks.popleft()
+        if len(self._chunks) == 2:
+            self._retire_oldest()
         wait()
-        for chunk in self._chunks:
-            _drain(chunk)
+        if self._chunks:
+            _drain(self._chunks[0])
         self._chunks.clear()
         self._wait_for_all = None
+
+    def _retire_oldest(self) -> Tensor:
+        """Complete the oldest chunk, and give its staging buffer."""
+        self._chunks[0].wait()
+        _drain(self._chunks[0])
+        return self._chunks.popleft().buffer
 
 
 def _drain(chunk: _Chunk) -> None:

@@ -1,0 +1,102 @@
+"""Makes the new tensors of a move: what `.to` gives, but with the plain ones handed to the packer."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from devsafe._core import _backend
+from devsafe._core._errors import DevsafeError
+from devsafe._core.tensors import _pump
+from devsafe._core.tensors._layout import dense_stride, in_order_of, is_plain
+from devsafe._core.tensors._packer import Packer
+
+Tensors = dict[int, Tensor]  # by the id of a tensor in the batch
+
+
+def send(
+    tensors: Tensors,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    path_of: Callable[[Tensor], str],
+    overlap: bool,
+) -> Callable[[], Tensors]:
+    """Start the copies, on side streams if they are to `overlap`. Gives a function that completes them."""
+
+    def dtype_for(tensor: Tensor) -> torch.dtype:
+        if dtype is not None and tensor.is_floating_point():
+            return dtype
+        return tensor.dtype
+
+    results: Tensors = {}
+    raw, targets, sources = [], [], []
+    with contextlib.ExitStack() as streams:
+        try:
+            for key, tensor in tensors.items():
+                tracked = tensor.requires_grad and torch.is_grad_enabled()
+                crosses = _crosses_the_bus(tensor.device, device)
+                if crosses and is_plain(tensor) and not tracked:
+                    raw.append(tensor)
+                    continue
+                results[key] = tensor.to(device, dtype_for(tensor))
+                # Even a blocking copy between two GPUs returns before it has run.
+                if crosses and tensor.device.type == device.type:
+                    _backend.mark(device)()
+            if overlap and raw:
+                _enter_side_streams(streams, {tensor.device for tensor in raw}, device)
+            for tensor in raw:
+                result = _empty_like(tensor, dtype_for(tensor), device, overlap)
+                results[id(tensor)] = result
+                targets.append(in_order_of(result, result))
+                sources.append(in_order_of(result, tensor))
+        except torch.OutOfMemoryError as error:
+            # Callers catch this type to retry with a smaller batch.
+            error.add_note(f"Raised while moving {path_of(tensor)} to {device}.")
+            raise
+        except (RuntimeError, TypeError, AssertionError) as error:
+            found = f"{path_of(tensor)} ({tensor.device}, {tensor.dtype})"
+            if _backend.lacks(device, dtype_for(tensor)):
+                raise DevsafeError(
+                    f"Cannot move {found} to {device}, which has no {dtype_for(tensor)}. "
+                    "Cast floats with dtype=torch.float32, or pass skip=."
+                ) from error
+            raise DevsafeError(f"Cannot move {found} to {device}: {error}") from error
+        wait = Packer(targets, sources).start(targets, sources)
+
+    def finish() -> Tensors:
+        wait()
+        if overlap and _backend.has_streams(device):
+            # Their memory belongs to the side stream, which must not reuse it while this one still reads it.
+            stream = _backend.current_stream(device)
+            for target in targets:
+                target.record_stream(stream)
+        return results
+
+    return finish
+
+
+@functools.cache
+def _crosses_the_bus(source: torch.device, target: torch.device) -> bool:
+    """Whether this is a copy to, from or between the GPUs of one backend that can be waited for."""
+    ends = [device for device in (source, target) if device.type != "cpu"]
+    return source != target and ends[0].type == ends[-1].type and _backend.can_wait(ends[0])
+
+
+def _enter_side_streams(
+    stack: contextlib.ExitStack, sources: set[torch.device], target: torch.device
+) -> None:
+    for card in filter(_backend.has_streams, sources | {target}):
+        stream = _backend.side_stream(card)
+        if card in sources:
+            stream.wait_stream(_backend.current_stream(card))
+        stack.enter_context(_backend.on_stream(card, stream))
+
+
+def _empty_like(tensor: Tensor, dtype: torch.dtype, device: torch.device, overlap: bool) -> Tensor:
+    # A download goes on without the host only into pinned memory, which is too scarce for a huge tensor.
+    if overlap and device.type == "cpu" and _pump.SMALL_BYTES < tensor.nbytes <= 2 * _pump.CHUNK_BYTES:
+        memory = _backend.staging_buffer(tensor.numel() * dtype.itemsize, tensor.device)
+        return memory.view(dtype).as_strided(tensor.shape, dense_stride(tensor))
+    return torch.empty_like(tensor, dtype=dtype, device=device)
