@@ -96,9 +96,7 @@ def existing(device: DeviceLike) -> torch.device:
     device = indexed(device)
     if not is_card(device):
         return device
-    count = 0
-    if _offers(device, "device_count"):
-        count = torch.get_device_module(device.type).device_count()
+    count = len(visible(device.type))
     if device.index >= count:
         raise DeviceResolutionError(
             f"There is no {device}: this process sees {count} {device.type} device(s), numbered from 0 "
@@ -178,7 +176,7 @@ def wait_for_device(card: torch.device) -> None:
 
 
 def wait_on(event: Any, card: torch.device) -> None:
-    """Wait for an event or a stream of `card`. torch waits for an event on the current GPU, and makes a context there."""
+    """Wait for an event or a stream of `card`. Left to itself, torch would make a context on the current GPU."""
     with selected(card):
         event.synchronize()
 

@@ -26,6 +26,8 @@ def install(backend: str) -> None:
     def resize(storage: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
         if storage.device.type != backend:
             return base.resize_(storage, nbytes)
+        if backend == "mps":
+            raise RuntimeError("UntypedStorage.resize_: got unexpected device type mps")
         with unobserved():
             whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
             torch.ops.devsafe_sim.resize_storage(whole, nbytes)

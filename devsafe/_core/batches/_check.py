@@ -2,22 +2,25 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-
-import torch
 
 from devsafe._core._backend import HOST, DeviceLike, indexed
 from devsafe._core._errors import DeviceMismatchError
 from devsafe._core.batches._patterns import Selection, parse
-from devsafe._core.batches._walk import Walk
+from devsafe._core.batches._walk import Walk, path
 
 _LISTED = 20
 
 
 def check_device(batch: object, device: DeviceLike | None = None, *, skip: Selection = ()) -> None:
-    """Raise DeviceMismatchError unless every tensor in `batch` is on `device`.
+    """Check that every tensor in `batch` is on `device`. It reads no values and never waits.
 
-    With no `device`, those that differ from the majority are named. `skip` is as in `move`.
+    Args:
+        batch: Anything that `move` takes.
+        device: Where the tensors belong. By default, where most of them are.
+        skip: As for `move`.
+
+    Raises:
+        DeviceMismatchError: Some are elsewhere. The message gives their paths.
     """
     walk = Walk(batch, parse(skip, "skip"))
     counts = Counter(tensor.device for tensor in walk.found)
@@ -28,25 +31,20 @@ def check_device(batch: object, device: DeviceLike | None = None, *, skip: Selec
         expected = max(counts, key=lambda found: (counts[found], found.type != "cpu"), default=HOST)
     if counts.keys() <= {expected}:
         return
-    places = list(walk.places())
-    strays = [(walk.path(node, at), tensor) for node, at, tensor in places if tensor.device != expected]
+    strays = [(path(place), tensor) for place, tensor in walk.places().items() if tensor.device != expected]
     verb, pronoun = "are", "them"
     if len(strays) == 1:
         verb, pronoun = "is", "it"
-    heading = f"{len(strays):,} of {len(places):,} tensors {verb} not on {expected}"
-    advice = f'Move {pronoun} with devsafe.move(batch, "{expected}").'
-    raise DeviceMismatchError("\n".join([heading, *_listing(strays), advice]))
-
-
-def _listing(strays: list[tuple[str, torch.Tensor]]) -> Iterator[str]:
-    width = max(len(path) for path, _ in strays[:_LISTED])
-    for path, tensor in strays[:_LISTED]:
-        shape = "(ragged)"
-        if not tensor.is_nested:
-            shape = str(tuple(tensor.shape))
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        yield f"  {path:{width}}  {tensor.device}  {dtype} {shape}"
+    lines = [f"{len(strays):,} of {len(walk.found):,} tensors {verb} not on {expected}"]
+    width = max(len(where) for where, _ in strays[:_LISTED])
+    for where, tensor in strays[:_LISTED]:
+        shape = "(ragged)" if tensor.is_nested else tuple(tensor.shape)
+        lines.append(
+            f"  {where:{width}}  {tensor.device}  {str(tensor.dtype).removeprefix('torch.')} {shape}"
+        )
     # One line for each key, so that a long list does not hide another key's strays.
-    rest = Counter((re.sub(r"\[\d+\]", "[*]", path), tensor.device) for path, tensor in strays[_LISTED:])
-    for (path, device), count in rest.items():
-        yield f"  {path}  {device}  {count:,} more"
+    rest = Counter((re.sub(r"\[\d+\]", "[*]", where), tensor.device) for where, tensor in strays[_LISTED:])
+    for (where, found), count in rest.items():
+        lines.append(f"  {where}  {found}  {count:,} more")
+    lines.append(f'Move {pronoun} with devsafe.move(batch, "{expected}").')
+    raise DeviceMismatchError("\n".join(lines))

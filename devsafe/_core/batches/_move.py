@@ -103,13 +103,22 @@ def _start(walk: Walk, device: torch.device, dtype: torch.dtype | None, overlap:
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype casts floats only, so it must be one such as torch.bfloat16, not {dtype!r}.")
     wait_for_copies_into(chain(walk.found, _behind_arrays(walk)))
-    made = make_tensors(walk, device, dtype)
-    moving = {id(tensor): tensor for tensor in _not_in_place(walk.found, device, dtype)}
-    mark_leaving(walk, made.union(moving))
-    arrive = send(moving, device, dtype, walk.path_of, overlap)
+    make_tensors(walk, device, dtype)
+    found = walk.found
+    if (
+        device.type == "cpu" and dtype is None
+    ):  # Asking is_cpu is several times quicker than comparing devices.
+        found = [x for x in found if not x.is_cpu]
+    moving = {
+        id(x): x
+        for x in found
+        if x.device != device or (dtype and x.dtype != dtype and x.is_floating_point())
+    }
+    mark_leaving(walk, moving)
+    arrive = send(walk, moving, device, dtype, overlap) if moving else None
 
     def finish() -> Any:
-        batch, swaps = rebuild(walk, arrive(), device)
+        batch, swaps = rebuild(walk, arrive() if arrive else {}, device)
         if not swaps:
             return batch
         # An own `to` has run, and may have made tensors anywhere.
@@ -118,20 +127,9 @@ def _start(walk: Walk, device: torch.device, dtype: torch.dtype | None, overlap:
     return finish
 
 
-def _not_in_place(
-    tensors: list[torch.Tensor], device: torch.device, dtype: torch.dtype | None
-) -> list[torch.Tensor]:
-    if dtype is not None:
-        return [x for x in tensors if x.device != device or (x.dtype != dtype and x.is_floating_point())]
-    # Asking is_cpu is quicker than comparing devices.
-    if device.type == "cpu":
-        return [x for x in tensors if not x.is_cpu]
-    return [x for x in tensors if x.device != device]
-
-
 def _behind_arrays(walk: Walk) -> Iterator[torch.Tensor]:
     """The tensors whose memory the batch's NumPy arrays show, as those from `.numpy()` do."""
-    numbers = (node.parts.values[position] for node, position in walk.numbers)
+    numbers = (node.values[position] for node, position in walk.numbers)
     for found in chain(numbers, (node.obj for node in walk.nodes)):
         while isinstance(found, ndarray()):
             found = found.base

@@ -1,76 +1,85 @@
 """Calls the `to` methods of a batch's objects, on deep copies, so that they cannot change the input."""
 
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
 from copy import deepcopy
+from operator import methodcaller
 from typing import Any
 
 import torch
 
 from devsafe._core._errors import DevsafeError
 from devsafe._core.batches._send import Tensors
-from devsafe._core.batches._walk import Node, Swap, Walk, ancestors, descendants
+from devsafe._core.batches._walk import Node, Walk, descendants, path
+
+Call = Callable[[Any], Any]
 
 
-def takes_a_device(node: Node) -> bool:
-    """Whether its `to` is about devices, and needs nothing else."""
-    # Not hasattr on the object: a wrapper such as pint's Quantity passes the question on to what it wraps.
-    has_device = "device" in node.parts.names or hasattr(type(node.obj), "device")
-    if not has_device and "device" not in node.kind.to.parameters:
-        return False
-    return _accepts(node, "cpu") or _accepts(node, device="cpu")
+def calls(walk: Walk, device: torch.device) -> dict[Node, Call]:
+    """How to call each `to` that is about devices. After swaps, each has run already."""
+    found = {}
+    for node in walk.nodes:
+        if node.kind.has_to and not walk.swaps:
+            # The object itself is not asked, since a wrapper such as pint's Quantity asks the array in it.
+            has_device = "device" in node.parts.keys[: node.parts.attributes]
+            call = _call(node.obj.__class__, has_device, device)
+            if call:
+                found[node] = call
+    return found
 
 
-def _accepts(node: Node, *args: str, **kwargs: str) -> bool:
-    try:
-        node.kind.to.bind(node.obj, *args, **kwargs)
-    except TypeError:
-        return False
-    return True
+@functools.lru_cache(maxsize=1024)
+def _call(cls: Any, has_device: bool, device: torch.device) -> Call | None:
+    """The signature decides, because an error from a trial call could be the user's own."""
+    signature = inspect.signature(cls.to)
+    forms: list[Any] = [([device], {}), ([], {"device": device})]
+    if "device" in signature.parameters:
+        forms.reverse()
+    elif not has_device and not hasattr(cls, "device"):
+        return None
+    for args, kwargs in forms:
+        with contextlib.suppress(TypeError):  # It does not take a device in this form, or needs more.
+            signature.bind("self", *args, **kwargs)
+            return methodcaller("to", *args, **kwargs)
+    return None
 
 
-def isolate(walk: Walk, callers: list[Node], assembled: set[Node], moved: Tensors) -> dict[Node, Any]:
+def isolate(
+    walk: Walk, callers: list[Node], assembled: set[Node], holding: set[Node], moved: Tensors
+) -> dict[Node, Any]:
     """Copy all that the `to` of `callers` could write to, and that is neither moved nor `assembled` anew.
 
-    Clones of tensors join `moved`. Copies of other objects are returned.
+    Clones of tensors join `moved`. The copies of other objects are returned.
     """
-    within_reach = descendants(callers)
-    holding = ancestors(node for node in within_reach if node.tensors)
-    for node in within_reach:
-        if hasattr(type(node.obj), "__del__") or (node.kind.refusal and node in holding):
-            raise _unprotected(walk, node)
     memo: dict[int, Any] = {}
-    for node in assembled.intersection(within_reach):
+    try:
+        for node in reversed(descendants(callers, set(walk.nodes))):
+            if hasattr(type(node.obj), "__del__") or (node.kind.refusal and node in holding):
+                raise TypeError("A copy would double a model, or release the original's resource.")
+        for node in descendants(callers, assembled):
+            if node not in assembled:
+                deepcopy(node.obj, memo)
+    except Exception as error:
+        where = path(node.place)
+        raise DevsafeError(
+            f"{where} is a {type(node.obj).__name__}, which cannot be copied, so an object's own .to() could change "
+            f'it in your input. Call that .to() yourself, or pass skip="{where}" to move the tensors without it.'
+        ) from error
+    for node in descendants(callers, assembled):
         for position in node.tensors:
-            tensor = node.parts.values[position]
+            tensor = node.values[position]
             if id(tensor) not in moved:
                 moved[id(tensor)] = tensor.clone()
-        for child in node.children.values():
-            if child.kind.refusal or child not in assembled:
-                try:
-                    deepcopy(child.obj, memo)
-                except Exception as error:
-                    raise _unprotected(walk, child) from error
     return {node: memo[id(node.obj)] for node in walk.nodes if id(node.obj) in memo}
 
 
-def _unprotected(walk: Walk, node: Node) -> DevsafeError:
-    path = walk.path_to(node)
-    return DevsafeError(
-        f"{path} is a {type(node.obj).__name__}, which cannot be copied, so the .to() of the object that holds it "
-        f'could change your input. Call that .to() yourself, or pass skip="{path}" to move the tensors without it.'
-    )
-
-
-def call(walk: Walk, node: Node, copy: Any, device: torch.device) -> Swap:
-    """Let the node's copy update its own records, such as a `.device`. Gives it with what is to take its place."""
-    is_named = "device" in node.kind.to.parameters and _accepts(node, device="cpu")
+def run(call: Call, copy: Any, node: Node) -> Any:
+    """Let the node's copy update its own records, such as a `.device`. Gives what is to take its place."""
     try:
-        if is_named or not _accepts(node, "cpu"):
-            result = copy.to(device=device)
-        else:
-            result = copy.to(device)
+        result = call(copy)
     except Exception as error:
-        error.add_note(f"Raised by the .to() of {walk.path_to(node)}. skip= leaves it out.")
+        error.add_note(f"Raised by the .to() of {path(node.place)}. skip= leaves it out.")
         raise
-    if result is None:  # It works in place.
-        return copy, copy
-    return copy, result
+    return copy if result is None else result

@@ -6,94 +6,65 @@ Copies are assembled from an object's storage (items, `__dict__`, slots) and nev
 
 import contextlib
 import gc
-import inspect
-import sys
-from collections import OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from types import MappingProxyType, MethodType, SimpleNamespace
-from typing import Any
+from types import FunctionType, MappingProxyType, MethodType
+from typing import Any, NamedTuple
 
-import torch
+from torch.nn import Module
 
 from devsafe._core._torch_private import module_tables
 from devsafe._core.batches import _tensordicts
-from devsafe._core.batches._kinds import MAPPINGS, SCALARS, Kind, ndarray
+from devsafe._core.batches._kinds import MAPPINGS, Kind, ndarray
 from devsafe._core.batches._patterns import Hidden, Index
 
-IMMUTABLE = frozenset({tuple, frozenset, MappingProxyType, MethodType})
+IMMUTABLE = (tuple, frozenset, MappingProxyType, MethodType)
+MAPPING_KEY = "<key>"  # what a path calls a key, which may hold tensors too
 
 
-@dataclass(slots=True)
-class Parts:
+class Parts(NamedTuple):
     """An object's contents."""
 
-    values: list[Any]  # its items, then any mapping keys that could hold tensors, then its attributes
-    items: int  # how many of the values are items
-    keys: list[Any]  # of the items; empty if they go by position
-    names: list[str]  # of the attributes
-
-    @property
-    def first_attribute(self) -> int:
-        return len(self.values) - len(self.names)
+    values: list[Any]  # its attributes, then its items, and for a mapping then their keys
+    keys: list[Any]  # what a path calls the first values; the others go by position
+    attributes: int  # how many there are
 
     def key(self, position: int) -> Any:
-        """What a path calls `values[position]`."""
-        if position < self.items:
-            if self.keys:
-                return self.keys[position]
-            return Index(position)
-        if position < self.first_attribute:
-            return "<key>"
-        return self.names[position - self.first_attribute]
+        if position < len(self.keys):
+            return self.keys[position]
+        return Index(position - self.attributes)
 
 
 def take_apart(obj: Any, kind: Kind) -> Parts:
-    values, keys = _items(obj, kind.base)
-    parts = Parts(values, len(values), keys, [])
-    if kind.base in MAPPINGS and not SCALARS.issuperset(map(type, keys)):
-        values += keys
-    if type(obj) is kind.base and kind.base not in (OrderedDict, SimpleNamespace):
-        return parts  # The other built-in containers have no attributes.
-    for name, value in _attributes(obj, kind).items():
-        if _is_storage(obj, kind, name, value):
-            name = Hidden(name)
-        values.append(value)
-        parts.names.append(name)
-    return parts
+    attributes = _tensordicts.state(obj) if kind.tensordict else dict(_instance_dict(obj))
+    for slot in kind.slots:
+        with contextlib.suppress(AttributeError):  # The slot is empty.
+            attributes[slot.__name__] = slot.__get__(obj)
+    names = [
+        Hidden(name) if _is_storage(obj, kind, name, value) else name for name, value in attributes.items()
+    ]
+    items, keys = _items(obj, kind.base)
+    return Parts([*attributes.values(), *items], [*names, *keys], len(names))
 
 
-def _items(obj: Any, base: Any) -> tuple[list[Any], list[Any]]:
+def _items(obj: Any, base: Any) -> tuple[Any, Any]:
     """The items and their keys. With no base, all that `obj` refers to, so that a tensor is reported."""
     if base in MAPPINGS:
-        return list(base.values(obj)), list(base.keys(obj))
+        keys = list(base.keys(obj))
+        return [*base.values(obj), *keys], keys + [MAPPING_KEY] * len(keys)
     if base in (list, tuple, deque, set, frozenset):
-        values = list(base.__iter__(obj))
-        fields = getattr(type(obj), "__match_args__", ())  # A named tuple's items go by name.
-        if base is tuple and len(fields) == len(values):
-            return values, list(fields)
-        return values, []
+        # A named tuple's items go by name.
+        return base.__iter__(obj), getattr(type(obj), "__match_args__", ()) if base is tuple else ()
     if isinstance(obj, ndarray()) and obj.dtype.hasobject:
         if obj.dtype.names:
-            return [obj[field] for field in obj.dtype.names], list(obj.dtype.names)
-        return list(obj.flat), []
+            return map(obj.__getitem__, obj.dtype.names), obj.dtype.names
+        return obj.flat, ()
     found = []
-    if inspect.isfunction(obj):
+    if type(obj) is FunctionType:
         found = [obj.__closure__, obj.__defaults__, obj.__kwdefaults__]
     elif base in (None, MappingProxyType, MethodType):
         found = gc.get_referents(obj)
     return found, [Hidden()] * len(found)
-
-
-def _attributes(obj: Any, kind: Kind) -> dict[str, Any]:
-    if kind.tensordict:
-        attributes = _tensordicts.state(obj)
-    else:
-        attributes = dict(_instance_dict(obj))
-    for slot in kind.slots:
-        with contextlib.suppress(AttributeError):  # The slot is empty.
-            attributes[slot.__name__] = slot.__get__(obj)
-    return attributes
 
 
 def _instance_dict(obj: Any) -> dict[str, Any]:
@@ -107,50 +78,50 @@ def _is_storage(obj: Any, kind: Kind, name: str, value: Any) -> bool:
     """Whether this attribute only stores what the user knows as the object's own entries."""
     if kind.tensordict:
         return name in _tensordicts.STORAGE
-    if kind.refusal and isinstance(obj, torch.nn.Module):
-        return any(value is table for table in module_tables(obj))
-    if kind.base is object and isinstance(value, dict | list | tuple) and isinstance(obj, Mapping | Sequence):
+    if isinstance(obj, Module):
+        return id(value) in map(id, module_tables(obj))
+    if (
+        kind.base is object
+        and isinstance(value, (dict, list, tuple))
+        and isinstance(obj, (Mapping, Sequence))
+    ):
         return name in ("data", "maps") or name.startswith("_")  # UserDict and ChainMap use those two.
     return name == "__pydantic_extra__"
 
 
-def create(obj: Any, kind: Kind, items: Sequence[Any] = ()) -> Any:
-    """A copy that can be referred to before `fill` completes it. An immutable one needs its `items` now."""
-    if kind.base in (MappingProxyType, MethodType):
-        return kind.base(*items)
-    if kind.base in IMMUTABLE:
-        # Named tuples that are written in C, such as the result of torch.max, refuse tuple.__new__.
-        if hasattr(obj, "n_sequence_fields"):
-            return type(obj)(items)
-        return kind.base.__new__(type(obj), items)
-    if kind.base is ndarray():
+def create(obj: Any, base: Any, items: list[Any]) -> Any:
+    """A copy that can be referred to before `fill` completes it. Only an immutable one takes its `items` now."""
+    if base in (MappingProxyType, MethodType):
+        return base(*items)
+    # Named tuples that are written in C, such as the result of torch.max, refuse tuple.__new__.
+    if hasattr(type(obj), "n_sequence_fields"):
+        return type(obj)(items)
+    if base in IMMUTABLE:
+        return base.__new__(type(obj), items)
+    if base is ndarray():
         return obj.copy(order="K")
-    return kind.base.__new__(type(obj))
+    return base.__new__(type(obj))
 
 
 def fill(copy: Any, obj: Any, kind: Kind, parts: Parts, values: list[Any]) -> None:
     """Put `values`, which stand for `parts.values`, into what `create` made."""
-    items = values[: parts.items]
-    if kind.base in MAPPINGS:
-        keys = values[parts.items : parts.first_attribute] or parts.keys
-        for key, item in zip(keys, items, strict=True):
-            kind.base.__setitem__(copy, key, item)
-        if kind.base is defaultdict:
-            defaultdict.__init__(copy, obj.default_factory)
-    elif kind.base in (list, set):
-        kind.base.__init__(copy, items)
-    elif kind.base is deque:
-        deque.__init__(copy, items, obj.maxlen)
-    elif kind.base is ndarray():
-        places = parts.keys or sys.modules["numpy"].ndindex(copy.shape)
-        for place, item in zip(places, items, strict=False):  # An array of numbers has no items to put.
-            copy[place] = item
-    if parts.names:
-        attributes = dict(zip(map(str, parts.names), values[parts.first_attribute :], strict=True))
-        _set_attributes(copy, obj, kind, attributes)
+    base = kind.base
+    items = values[parts.attributes :]
+    if base is defaultdict:
+        base.__init__(copy, obj.default_factory)
+    if base in MAPPINGS:
+        for item, key in zip(items, items[len(items) // 2 :], strict=False):
+            base.__setitem__(copy, key, item)
+    elif base in (list, set):
+        base.__init__(copy, items)
+    elif base is deque:
+        base.__init__(copy, items, obj.maxlen)
+    elif base is ndarray():
+        places = copy if parts.keys else copy.flat
+        for position, item in enumerate(items):
+            places[parts.key(position)] = item
 
-
-def _set_attributes(copy: Any, obj: Any, kind: Kind, attributes: dict[str, Any]) -> None:
+    attributes = dict(zip(map(str, parts.keys[: parts.attributes]), values, strict=False))
     for slot in kind.slots:
         if slot.__name__ in attributes:
             value = attributes.pop(slot.__name__)

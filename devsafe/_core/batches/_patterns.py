@@ -46,7 +46,7 @@ NOTHING = Patterns()
 
 
 def parse(selection: Selection, argument: str) -> Patterns:
-    if isinstance(selection, tuple) and not selection:  # The default should cost a small batch nothing.
+    if selection == ():  # The default should cost a small batch nothing.
         return NOTHING
     if isinstance(selection, str) or not isinstance(selection, Iterable):
         selection = [selection]

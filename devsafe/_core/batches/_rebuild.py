@@ -1,7 +1,7 @@
 """Makes a copy of a batch in which some tensors are replaced."""
 
-import itertools
 from collections import defaultdict
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -11,78 +11,75 @@ from devsafe._core.batches import _own_to, _tensordicts
 from devsafe._core.batches._graph import reachable
 from devsafe._core.batches._parts import IMMUTABLE, create, fill
 from devsafe._core.batches._send import Tensors
-from devsafe._core.batches._walk import Node, Swap, Walk, ancestors, descendants
+from devsafe._core.batches._walk import Node, Swaps, Walk, ancestors, descendants, path
+
+Copies = dict[Node, Any]
 
 
-def mark_leaving(walk: Walk, replaced: set[int]) -> None:
-    """Note where the tensors with these ids are, and refuse if one is in an object that must keep it."""
-    if not replaced:
-        return
-    for node in walk.nodes:
-        node.leaving = [at for at in node.tensors if id(node.parts.values[at]) in replaced]
+def mark_leaving(walk: Walk, moving: Tensors) -> None:
+    """Note where the `moving` tensors are, and refuse if one is in an object that must keep it."""
+    if moving:
+        for node in walk.nodes:
+            node.leaving += [at for at in node.tensors if id(node.values[at]) in moving]
     changed = ancestors(node for node in walk.nodes if node.leaving)
     for outer in walk.nodes:
         if outer.kind.refusal and outer in changed:
-            inner = next(node for node in descendants([outer]) if node.leaving)
-            tensor = walk.path(inner, inner.leaving[0])
-            cls = type(outer.obj).__name__
-            raise DevsafeError(outer.kind.refusal.format(tensor=tensor, holder=walk.path_to(outer), cls=cls))
+            inner = next(node for node in descendants([outer], changed) if node.leaving)
+            tensor = path((inner, inner.leaving[0]))
+            raise DevsafeError(outer.kind.refusal.format(tensor, path(outer.place), type(outer.obj).__name__))
 
 
-def rebuild(walk: Walk, moved: Tensors, device: torch.device) -> tuple[Any, list[Swap]]:
+def rebuild(walk: Walk, moved: Tensors, device: torch.device) -> tuple[Any, Swaps]:
     """The batch with the `moved` tensors, and the swaps that its objects' own `to` methods ask for."""
     # What holds a tensor is copied even if nothing moves, so that writing to the result is always safe.
     holding = ancestors(node for node in walk.nodes if node.tensors)
-    tensordicts = [node for node in walk.nodes if node.kind.tensordict]
-    with_to = set()
-    if not walk.swaps:  # Otherwise each `to` has run already.
-        with_to = {node for node in walk.nodes if node.kind.to and _own_to.takes_a_device(node)}
-
-    leaving = [node for node in walk.nodes if node.leaving]
-    mislabelled = [node for node in tensordicts if _tensordicts.is_labelled_otherwise(node.obj, device)]
+    calls = _own_to.calls(walk, device)
     # With no tensor in sight, only an object's own `to` knows whether it has something to move.
-    changed = ancestors([*leaving, *mislabelled, *(with_to - holding)])
+    changed = calls.keys() - holding
+    wanted = list(walk.swapped)
+    for node in walk.nodes:
+        if node.leaving or (node.kind.tensordict and _tensordicts.is_labelled_otherwise(node.obj, device)):
+            changed.add(node)
+        if node.kind.tensordict:  # Locking reaches into its children, so a copy must share none of them.
+            wanted += node.children.values()
+    changed = ancestors(changed)
     _join_aliases(walk, changed)
-    partly_skipped = ancestors(node for node in walk.nodes if node.skips)
+    partly_skipped = ancestors(walk.skipping)
 
-    # Locking reaches into a TensorDict's children, so a copy must share none of them.
-    entries = [child for node in tensordicts for child in node.children.values()]
-    wanted = holding | changed | ancestors(entries + walk.swapped)
-    nodes = _assembled(walk, wanted)
-    with_to = (with_to & changed) - partly_skipped
-    callers = [node for node in nodes if node in with_to]
-    copies: dict[Node, Any] = {}
-    if callers:
-        copies = _own_to.isolate(walk, callers, wanted, moved)
-        nodes = _assembled(walk, wanted | ancestors(copies).difference(copies))
-    _assemble(nodes, copies, moved)
+    assembled = _assemblable({walk.root} | holding | changed | ancestors(wanted))
+    due = changed.intersection(calls) - partly_skipped
+    callers = []
+    copies: Copies = {}
+    if due:
+        callers = [node for node in descendants([walk.root], assembled) if node in due]
+        copies = _own_to.isolate(walk, callers, assembled, holding, moved)
+        assembled |= _assemblable(ancestors(copies).difference(copies))
+    _assemble([node for node in descendants([walk.root], assembled) if node in assembled], copies, moved)
 
-    for node in changed.intersection(tensordicts, copies):
-        _tensordicts.relabel(copies[node], None if node in partly_skipped else device)
-    swaps = [_own_to.call(walk, node, copies[node], device) for node in callers]
+    for node in changed.intersection(copies):
+        if node.kind.tensordict:
+            _tensordicts.relabel(copies[node], None if node in partly_skipped else device)
+    # A singleton, such as an enum's member, has no copy to call.
+    swaps = [
+        (copies[node], _own_to.run(calls[node], copies[node], node)) for node in callers if node in copies
+    ]
     return copies[walk.root][0], swaps
 
 
-def _assembled(walk: Walk, wanted: set[Node]) -> list[Node]:
-    """The `wanted` nodes that the result can hold copies of, innermost first."""
-
-    def children(node: Node) -> list[Node]:
-        return [child for child in node.children.values() if child in wanted and not child.kind.refusal]
-
-    return reachable([walk.root], children)
+def _assemblable(nodes: set[Node]) -> set[Node]:
+    return {node for node in nodes if not node.kind.refusal}
 
 
 def _join_aliases(walk: Walk, changed: set[Node]) -> None:
     """Lead every path to an object through one of its nodes, unless their copies would differ."""
-    if len(walk.nodes) == len(walk.aliases) + 1:  # The root is the one node that they leave out.
+    pairs = [pair for aliases in walk.aliases.values() for pair in permutations(aliases.values(), 2)]
+    if not pairs:
         return
 
-    def changes(node: Node) -> tuple[dict[int, int], set[int]]:
-        tensors = {position: id(node.parts.values[position]) for position in node.leaving}
-        children = {position for position, child in node.children.items() if child in changed}
-        return tensors, children
+    def changes(node: Node) -> object:
+        tensors = {position: id(node.values[position]) for position in node.leaving}
+        return tensors, {position for position, child in node.children.items() if child in changed}
 
-    pairs = [pair for aliases in walk.aliases.values() for pair in itertools.permutations(aliases, 2)]
     holders = defaultdict(list)  # for a pair of nodes, the pairs that hold them in the same position
     for one, other in pairs:
         for position, child in one.children.items():
@@ -92,44 +89,40 @@ def _join_aliases(walk: Walk, changed: set[Node]) -> None:
     apart = set(reachable(unlike, holders.__getitem__))
     for node in walk.nodes:
         for position, child in node.children.items():
-            first = next(alias for alias in walk.aliases[id(child.obj)] if (alias, child) not in apart)
+            first = next(
+                alias for alias in walk.aliases[id(child.obj)].values() if (alias, child) not in apart
+            )
             node.children[position] = first
             first.parents.append(node)
 
 
-def _assemble(nodes: list[Node], copies: dict[Node, Any], moved: Tensors) -> None:
-    """Add a copy of each of `nodes` to `copies`."""
+def _assemble(nodes: list[Node], copies: Copies, moved: Tensors) -> None:
+    """Add to `copies` a copy of each of `nodes`, among which the innermost come first."""
+
+    def new_values(node: Node) -> list[Any]:
+        values = list(node.values)
+        if moved:
+            for position in node.tensors:
+                values[position] = moved.get(id(values[position]), values[position])
+        for position, child in node.children.items():
+            values[position] = copies.get(child, child.obj)
+        return values
+
+    def uncreated_items(node: Node) -> list[Node]:
+        return [
+            child for at, child in node.children.items() if child in uncreated and at >= node.parts.attributes
+        ]
+
     # Every mutable copy exists before any is filled, so that cycles can close.
     uncreated = {node for node in nodes if node.kind.base in IMMUTABLE}
-    copies.update({node: create(node.obj, node.kind) for node in nodes if node not in uncreated})
+    copies |= {node: create(node.obj, node.kind.base, []) for node in nodes if node not in uncreated}
     for node in nodes:
+        # An immutable copy is created when it is first needed, after those that are its items.
         if uncreated:
-            _create_immutables(node, uncreated, copies, moved)
-        fill(copies[node], node.obj, node.kind, node.parts, _new_values(node, copies, moved))
+            for frozen in reachable(uncreated.intersection([node, *node.children.values()]), uncreated_items):
+                items = new_values(frozen)[frozen.parts.attributes :]
+                copies[frozen] = create(frozen.obj, frozen.kind.base, items)
+                uncreated.remove(frozen)
+        fill(copies[node], node.obj, node.kind, node.parts, new_values(node))
         if node.kind.tensordict:
             _tensordicts.relock(copies[node])
-
-
-def _create_immutables(node: Node, uncreated: set[Node], copies: dict[Node, Any], moved: Tensors) -> None:
-    """Create the immutable copies among `node` and its children, each after those that are its items."""
-
-    def uncreated_items(holder: Node) -> list[Node]:
-        items = (child for position, child in holder.children.items() if position < holder.parts.items)
-        return [child for child in items if child in uncreated]
-
-    due = uncreated.intersection([node, *node.children.values()])
-    for frozen in reachable(due, uncreated_items):
-        items = _new_values(frozen, copies, moved)[: frozen.parts.items]
-        copies[frozen] = create(frozen.obj, frozen.kind, items)
-        uncreated.remove(frozen)
-
-
-def _new_values(node: Node, copies: dict[Node, Any], moved: Tensors) -> list[Any]:
-    old = node.parts.values
-    new = list(old)
-    if moved:
-        for position in node.tensors:
-            new[position] = moved.get(id(old[position]), old[position])
-    for position, child in node.children.items():
-        new[position] = copies.get(child, old[position])
-    return new

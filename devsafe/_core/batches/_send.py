@@ -7,21 +7,27 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from devsafe._core import _backend
+from devsafe._core._backend import (
+    can_wait,
+    current_stream,
+    has_streams,
+    lacks,
+    mark,
+    on_stream,
+    side_stream,
+    staging_buffer,
+)
 from devsafe._core._errors import DevsafeError
-from devsafe._core.tensors import _pump
+from devsafe._core.batches._walk import Walk, path
 from devsafe._core.tensors._layout import dense_stride, in_order_of, is_plain
-from devsafe._core.tensors._packer import Packer
+from devsafe._core.tensors._packer import start_copies
+from devsafe._core.tensors._pump import CHUNK_BYTES, SMALL_BYTES
 
 Tensors = dict[int, Tensor]  # by the id of a tensor in the batch
 
 
 def send(
-    tensors: Tensors,
-    device: torch.device,
-    dtype: torch.dtype | None,
-    path_of: Callable[[Tensor], str],
-    overlap: bool,
+    walk: Walk, tensors: Tensors, device: torch.device, dtype: torch.dtype | None, overlap: bool
 ) -> Callable[[], Tensors]:
     """Start the copies, on side streams if they are to `overlap`. Gives a function that completes them."""
 
@@ -31,7 +37,8 @@ def send(
         return tensor.dtype
 
     results: Tensors = {}
-    raw, targets, sources = [], [], []
+    raw = []
+    pairs = []
     with contextlib.ExitStack() as streams:
         try:
             for key, tensor in tensors.items():
@@ -43,35 +50,36 @@ def send(
                 results[key] = tensor.to(device, dtype_for(tensor))
                 # Even a blocking copy between two GPUs returns before it has run.
                 if crosses and tensor.device.type == device.type:
-                    _backend.mark(device)()
+                    mark(device)()
             if overlap and raw:
                 _enter_side_streams(streams, {tensor.device for tensor in raw}, device)
             for tensor in raw:
                 result = _empty_like(tensor, dtype_for(tensor), device, overlap)
                 results[id(tensor)] = result
-                targets.append(in_order_of(result, result))
-                sources.append(in_order_of(result, tensor))
-        except torch.OutOfMemoryError as error:
-            # Callers catch this type to retry with a smaller batch.
-            error.add_note(f"Raised while moving {path_of(tensor)} to {device}.")
-            raise
+                pairs.append((in_order_of(result, result), in_order_of(result, tensor)))
         except (RuntimeError, TypeError, AssertionError) as error:
-            found = f"{path_of(tensor)} ({tensor.device}, {tensor.dtype})"
-            if _backend.lacks(device, dtype_for(tensor)):
+            where = next(path(place) for place, found in walk.places().items() if found is tensor)
+            if isinstance(
+                error, torch.OutOfMemoryError
+            ):  # Callers catch this type to retry with a smaller batch.
+                error.add_note(f"Raised while moving {where} to {device}.")
+                raise
+            found = f"{where} ({tensor.device}, {tensor.dtype})"
+            if lacks(device, dtype_for(tensor)):
                 raise DevsafeError(
                     f"Cannot move {found} to {device}, which has no {dtype_for(tensor)}. "
                     "Cast floats with dtype=torch.float32, or pass skip=."
                 ) from error
             raise DevsafeError(f"Cannot move {found} to {device}: {error}") from error
-        wait = Packer(targets, sources).start(targets, sources)
+        wait = start_copies(pairs)
 
     def finish() -> Tensors:
         wait()
-        if overlap and _backend.has_streams(device):
+        if overlap and has_streams(device):
             # Their memory belongs to the side stream, which must not reuse it while this one still reads it.
-            stream = _backend.current_stream(device)
-            for target in targets:
-                target.record_stream(stream)
+            stream = current_stream(device)
+            for result, _ in pairs:
+                result.record_stream(stream)
         return results
 
     return finish
@@ -81,22 +89,22 @@ def send(
 def _crosses_the_bus(source: torch.device, target: torch.device) -> bool:
     """Whether this is a copy to, from or between the GPUs of one backend that can be waited for."""
     ends = [device for device in (source, target) if device.type != "cpu"]
-    return source != target and ends[0].type == ends[-1].type and _backend.can_wait(ends[0])
+    return source != target and ends[0].type == ends[-1].type and can_wait(ends[0])
 
 
 def _enter_side_streams(
     stack: contextlib.ExitStack, sources: set[torch.device], target: torch.device
 ) -> None:
-    for card in filter(_backend.has_streams, sources | {target}):
-        stream = _backend.side_stream(card)
+    for card in filter(has_streams, sources | {target}):
+        stream = side_stream(card)
         if card in sources:
-            stream.wait_stream(_backend.current_stream(card))
-        stack.enter_context(_backend.on_stream(card, stream))
+            stream.wait_stream(current_stream(card))
+        stack.enter_context(on_stream(card, stream))
 
 
 def _empty_like(tensor: Tensor, dtype: torch.dtype, device: torch.device, overlap: bool) -> Tensor:
     # A download goes on without the host only into pinned memory, which is too scarce for a huge tensor.
-    if overlap and device.type == "cpu" and _pump.SMALL_BYTES < tensor.nbytes <= 2 * _pump.CHUNK_BYTES:
-        memory = _backend.staging_buffer(tensor.numel() * dtype.itemsize, tensor.device)
-        return memory.view(dtype).as_strided(tensor.shape, dense_stride(tensor))
+    if overlap and device.type == "cpu" and SMALL_BYTES < tensor.nbytes <= 2 * CHUNK_BYTES:
+        memory = staging_buffer(tensor.numel() * dtype.itemsize, tensor.device)
+        return memory.view(dtype).as_strided(tensor.shape, dense_stride(tensor)).detach()
     return torch.empty_like(tensor, dtype=dtype, device=device)

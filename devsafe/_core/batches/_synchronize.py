@@ -48,6 +48,7 @@ def _wait_for_events_in(thing: Any) -> None:
     """And for streams. An event may be another process's, and then no wait for a device includes it."""
     if isinstance(thing, Iterator):
         thing = list(thing)
-    for node in Walk(thing).nodes:
+    walk = Walk(thing)
+    for node in walk.nodes:
         if hasattr(type(node.obj), "synchronize") and hasattr(type(node.obj), "query"):
             wait_on(node.obj, getattr(node.obj, "device", None) or HOST)

@@ -8,7 +8,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from devsafe._core.tensors._bytes import is_raw, memory_of, move_memory
 from devsafe._core.tensors._layout import Extent
-from devsafe._core.tensors._packer import Packer
+from devsafe._core.tensors._packer import start_copies
 from devsafe._core.tensors._pump import SMALL_BYTES
 
 
@@ -30,7 +30,6 @@ class Copier:
         self._others: list[Route] = []  # for torch to copy
         # Making a view costs more than copying a small tensor, so each buffer's are kept.
         self._places = WeakTensorKeyDictionary()
-        self._packers: dict[bool, Packer] = {}  # by whether they pack
         # A GPU that would gain from reaching a host buffer directly, if there is one.
         self.bulk_card: torch.device | None = None
         on_host = device.type == "cpu"
@@ -82,11 +81,8 @@ class Copier:
         if buffer not in self._places:
             alias = buffer.detach()  # A view of the buffer itself would keep it alive.
             self._places[buffer] = [route.extent.view(alias) for route in self._others]
+        places = self._places[buffer]
         own = [tensors[route.position] for route in self._others]
-        ends = own, self._places[buffer]
-        if packing:
-            ends = self._places[buffer], own
-        if packing not in self._packers:
-            self._packers[packing] = Packer(*ends)
-        finish = self._packers[packing].start(*ends)
+        targets, sources = (places, own) if packing else (own, places)
+        finish = start_copies(list(zip(targets, sources, strict=True)))
         finish()

@@ -25,8 +25,9 @@ class _Chunk(NamedTuple):
     """A copy that is under way."""
 
     buffer: Tensor  # its staging memory
+    stage: Tensor  # what crosses, in that memory
     wait: Callable[[], None]
-    drain: Callable[[], object] | None  # what the host has to do once it has landed
+    drain: HostWork | None  # what the host has to do once it has landed
 
 
 class Pump:
@@ -45,13 +46,13 @@ class Pump:
         buffer, stage = self._stage(to.shape, dtype or to.dtype)
         fill(stage)
         copy_into(to, stage, non_blocking=True)
-        self._chunks.append(_Chunk(buffer, _backend.mark(self.card), None))
+        self._chunks.append(_Chunk(buffer, stage, _backend.mark(self.card), None))
 
     def download(self, source: Tensor, drain: HostWork, dtype: torch.dtype | None = None) -> None:
         """Fetch `source`, which is one chunk at most. `drain` gets it on the host, by the end of `finish`."""
         buffer, stage = self._stage(source.shape, dtype or source.dtype)
         copy_into(stage, source, non_blocking=True)
-        self._chunks.append(_Chunk(buffer, _backend.mark(self.card), partial(drain, stage)))
+        self._chunks.append(_Chunk(buffer, stage, _backend.mark(self.card), drain))
 
     def copy(self, to: Tensor, source: Tensor) -> None:
         """Like `to.copy_(source)`, for tensors of one shape and any size."""
@@ -92,7 +93,10 @@ class Pump:
         """A free staging buffer, and a tensor in it."""
         nbytes, buffer = shape.numel() * dtype.itemsize, None
         if len(self._chunks) == 2:
-            buffer = self._retire_oldest()
+            oldest = self._chunks[0]
+            oldest.wait()
+            _drain(oldest)
+            buffer = self._chunks.popleft().buffer
         if buffer is None or len(buffer) < nbytes:
             buffer = _backend.staging_buffer(nbytes, self.card)
         return buffer, buffer[:nbytes].view(dtype).view(shape)
@@ -103,26 +107,18 @@ class Pump:
 
     def finish(self) -> None:
         wait = self._wait_for_all or _backend.mark(self.card)
-        if len(self._chunks) == 2:
-            self._retire_oldest()
         wait()
-        if self._chunks:
-            _drain(self._chunks[0])
+        for chunk in self._chunks:
+            _drain(chunk)
         self._chunks.clear()
         self._wait_for_all = None
-
-    def _retire_oldest(self) -> Tensor:
-        """Complete the oldest chunk, and give its staging buffer."""
-        self._chunks[0].wait()
-        _drain(self._chunks[0])
-        return self._chunks.popleft().buffer
 
 
 def _drain(chunk: _Chunk) -> None:
     if chunk.drain:
         # In this mode both ordinary and inference tensors can be written.
         with torch.inference_mode():
-            chunk.drain()
+            chunk.drain(chunk.stage)
 
 
 def pieces(tensor: Tensor, limit: int) -> Iterator[Tensor]:
