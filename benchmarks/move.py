@@ -117,7 +117,7 @@ def main() -> None:
     device = torch.empty(0, device=options.device).device
     if device == CPU:
         peers, name, command = generic_movers(), "move", "python -m benchmarks.move"
-        rows = compare("no-op", peers, CPU, CPU, {**dict.fromkeys(peers, 1), "accelerate": 2})
+        rows = compare("no-op", peers, CPU, CPU, {**dict.fromkeys(peers, 1), "accelerate": 3})
     else:
         peers = {"accelerate": send_to_device}
         name, command = f"move_{device.type}", f"python -m benchmarks.move --device {options.device}"

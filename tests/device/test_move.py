@@ -106,6 +106,25 @@ def test_small_tensors_cross_together_and_own_their_memory(source, target):
     assert not moved["key0"][0].is_pinned()
 
 
+@pytest.mark.parametrize(("source", "target"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_small_tensors_cross_together_whatever_their_strides(source, target):
+    image = torch.arange(24.0, device=source).view(2, 3, 4)
+    batch = [image, image.permute(2, 0, 1), image[:, ::2], image[0, 0, 0], image[:1].expand(5, 3, 4)]
+    with Crossings() as crossings:
+        moved = move(batch, target)
+    assert len(crossings.host_ends) == 1
+    torch.testing.assert_close(moved, [x.to(target) for x in batch], check_stride=True, rtol=0, atol=0)
+
+
+def test_an_async_download_of_large_tensors_waits_for_nothing(stall):
+    batch = [torch.full((LARGE,), float(value), device="cuda") for value in range(4)]
+    move_async(batch, "cpu").wait()  # A first use may block.
+    stall()
+    transfer = move_async(batch, "cpu")
+    assert not torch.cuda.current_stream().query()
+    assert [(x.is_pinned(), x.unique().item()) for x in transfer.wait()] == [(True, n) for n in range(4)]
+
+
 def test_the_pinned_buffer_is_bounded_and_reused():
     batch = [torch.full((2**16,), float(index)) for index in range(600)]  # 150 MiB
     with Crossings() as crossings:

@@ -23,6 +23,21 @@ def test_the_advice_for_an_optimizer_works():
         check_device(optimizer, device, skip="step")
 
 
+def test_own_to_cannot_cast_a_model_that_is_already_there():
+    class Scorer:
+        def __init__(self):
+            self.model, self.baseline = torch.nn.Linear(4, 1).cuda(), torch.zeros(1)
+
+        def to(self, device):
+            self.model.to(device, torch.bfloat16)
+
+    scorer = Scorer()
+    with pytest.raises(DevsafeError, match=r'model is a Linear.*skip="model"'):
+        move(scorer, "cuda")
+    assert move(scorer, "cuda", skip="model").baseline.is_cuda
+    assert scorer.model.weight.dtype == torch.float32
+
+
 def test_a_torchrl_spec_draws_on_its_new_device():
     if "DEVSAFE_SIM" not in os.environ:
         pytest.importorskip("torchrl", reason="a machine with a card need not have it")

@@ -19,6 +19,8 @@ from hypothesis import strategies as st
 from devsafe import DevsafeError, check_device, move, synchronize
 
 KEYS = "abc"
+WRITTEN = "written"
+LEAVES = torch.Tensor | np.ndarray | str
 Row = collections.namedtuple("Row", list(KEYS))
 
 
@@ -32,20 +34,36 @@ class Functional(SimpleNamespace):
         return copy.copy(self)
 
 
+class Scribbler(SimpleNamespace):
+    """Its `to` writes to every tensor, array and object that it can reach."""
+
+    def to(self, device):
+        for obj in shape(self)[1]:
+            if isinstance(obj, torch.Tensor | np.ndarray):
+                obj[0] = 9
+            elif not isinstance(obj, Row | str):
+                entries(obj)["written"] = WRITTEN
+
+
+class Message(SimpleNamespace):
+    def to(self, recipient):
+        self.a = recipient
+
+
 def entries(obj):
     return obj._asdict() if isinstance(obj, Row) else obj if isinstance(obj, dict) else vars(obj)
 
 
 @st.composite
-def graphs(draw, cycles):
-    """Objects whose entries a, b and c are tensors, text or each other."""
-    makers = st.sampled_from([dict, collections.OrderedDict, SimpleNamespace, InPlace, Functional, Row])
-    pool = [torch.tensor([0.5]), torch.tensor([1.5]), torch.tensor([2]), "text"]
+def graphs(draw, cycles, with_to=(InPlace, Functional)):
+    """Objects whose entries a, b and c are tensors, arrays, text or each other."""
+    makers = st.sampled_from([dict, collections.OrderedDict, SimpleNamespace, Message, Row, *with_to])
+    pool = [torch.tensor([0.5]), torch.tensor([1.5]), torch.tensor([2]), np.zeros(1), "text"]
     for make in draw(st.lists(makers, min_size=1, max_size=7)):
         pool.append(make(**{key: pool[-draw(st.integers(1, len(pool)))] for key in KEYS}))
-    for obj in pool[4:]:
+    for obj in pool[5:]:
         if cycles and not isinstance(obj, Row) and draw(st.booleans()):
-            entries(obj)[draw(st.sampled_from(KEYS))] = pool[draw(st.integers(4, len(pool) - 1))]
+            entries(obj)[draw(st.sampled_from(KEYS))] = pool[draw(st.integers(5, len(pool) - 1))]
     return pool[-1]
 
 
@@ -53,7 +71,7 @@ def shape(batch):
     """Every object once, with references as numbers. Two graphs have one shape if they are alike."""
     objects, numbers, found = [batch], {id(batch): 0}, []
     for obj in objects:
-        if isinstance(obj, torch.Tensor | str):
+        if isinstance(obj, LEAVES):
             found.append(repr(obj))
             continue
         for value in entries(obj).values():
@@ -67,8 +85,12 @@ def cast(tensor):
     return tensor.to(torch.float64) if tensor.is_floating_point() else tensor
 
 
-def pickled(batch, tensors):
-    """A copy through pickle, with `tensors` in place of those whose ids they go by."""
+def moved_deep_copy(batch):
+    """The definition of `move`: a deep copy with `.to` called on every tensor.
+
+    It goes through pickle, since `copy.deepcopy` doubles a named tuple that lies in a cycle.
+    """
+    tensors = {id(x): cast(x).clone() for x in shape(batch)[1] if isinstance(x, torch.Tensor)}
 
     class Writer(pickle.Pickler):
         def persistent_id(self, obj):
@@ -88,17 +110,47 @@ PATHS = st.lists(st.sampled_from(KEYS), min_size=2, max_size=3).map(".".join)
 
 @settings(max_examples=150)
 @given(graphs(cycles=True), st.lists(PATHS.map("{}.absent".format) | st.just("**.a.absent"), max_size=2))
-def test_any_graph_moves_as_pickle_and_to_would_move_it(batch, patterns):
-    before, objects = shape(batch)
-    expected = pickled(batch, {id(x): cast(x) for x in objects if isinstance(x, torch.Tensor)})
+def test_any_graph_moves_as_a_deep_copy_would(batch, patterns):
+    before = shape(batch)[0]
     moved = move(batch, "cpu", dtype=torch.float64, skip=patterns, tensorize=patterns)
-    assert shape(moved)[0] == shape(expected)[0]
+    assert shape(moved)[0] == shape(moved_deep_copy(batch))[0]
+    assert shape(batch)[0] == before
+
+
+@settings(max_examples=300)
+@given(
+    graphs(cycles=True, with_to=[Scribbler, InPlace]) | graphs(cycles=False, with_to=[Scribbler, Functional])
+)
+def test_what_own_to_writes_goes_to_a_deep_copy(batch):
+    before = shape(batch)[0]
+    expected = moved_deep_copy(batch)
+    for obj in shape(expected)[1]:
+        dtypes = {x.dtype for x in shape(obj)[1] if isinstance(x, torch.Tensor)}
+        # It is left out only where there are tensors, and all are in place.
+        if isinstance(obj, Scribbler) and (dtypes != {torch.int64} or holds_one_without_tensors(obj)):
+            obj.to("cpu")
+    assert shape(move(batch, "cpu", dtype=torch.float64))[0] == shape(expected)[0]
+    assert shape(batch)[0] == before
+
+
+def holds_one_without_tensors(batch):
+    with_to = [obj for obj in shape(batch)[1] if isinstance(obj, Scribbler | InPlace | Functional)]
+    return any(not any(map(torch.is_tensor, shape(obj)[1])) for obj in with_to)
+
+
+@settings(max_examples=150)
+@given(
+    graphs(cycles=True, with_to=[Scribbler, Functional]), st.lists(PATHS | st.sampled_from(KEYS), max_size=3)
+)
+def test_no_own_to_changes_the_input_whatever_is_skipped(batch, skip):
+    before = shape(batch)[0]
+    move(batch, "cpu", dtype=torch.float64, skip=skip)
     assert shape(batch)[0] == before
 
 
 def unfold(obj, path=()):
     yield path, obj
-    if not isinstance(obj, torch.Tensor | str):
+    if not isinstance(obj, LEAVES):
         for key, value in entries(obj).items():
             yield from unfold(value, (*path, key))
 

@@ -3,7 +3,10 @@
 import array
 import collections
 import dataclasses
+import enum
 import queue
+import random
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,8 +14,9 @@ import pandas as pd
 import pytest
 import torch
 from tensordict import TensorDict
+from tokenizers import Tokenizer, models
 from torchrl.data import Categorical, Composite
-from transformers import BatchFeature, DynamicCache
+from transformers import BatchFeature, DynamicCache, PreTrainedTokenizerFast
 
 from devsafe import DevsafeError, check_device, move
 
@@ -29,6 +33,7 @@ def set_first(held):
     held[0] = 7
 
 
+SEEDS = {random.Random(seed).getstate(): seed for seed in (0, 7)}
 # How to make something with no tensor to move, how to write to it, and how to read it.
 WRITES = {
     "dict": (lambda: {0: 0}, set_first, lambda held: held[0]),
@@ -49,11 +54,7 @@ WRITES = {
         lambda held: held.initial_seed(),
     ),
     "module": (lambda: torch.nn.Dropout(0), lambda held: setattr(held, "p", 7), lambda held: held.p),
-    "optimizer": (
-        lambda: torch.optim.SGD([torch.ones(1, device="meta")], lr=0),
-        lambda held: held.param_groups[0].update(lr=7),
-        lambda held: held.param_groups[0]["lr"],
-    ),
+    "random": (lambda: random.Random(0), lambda held: held.seed(7), lambda held: SEEDS[held.getstate()]),
 }
 
 
@@ -75,21 +76,50 @@ def test_own_to_writes_to_the_result_and_never_to_the_input(name):
 
     assert (read(held), read(moved.held)) == (0, 7)
     assert alias is moved.held
-    assert move(Holder(held), "meta").held is held
 
 
-def test_what_own_to_leaves_alone_keeps_its_identity():
-    unset, results = object(), [queue.Queue(), np.ones(1).flat]
-    batch = Holder([unset, results], lambda self: self.held.append(self.held[0] is unset))
-    assert move(batch, "meta").held == [unset, results, True]
+class Handle:
+    def __del__(self):
+        pass
+
+
+def closure(x):
+    return lambda: x
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.nn.Sequential(torch.nn.Linear(1, 1, dtype=torch.half)),
+        lambda: torch.optim.SGD([torch.ones(1).half()]),
+        lambda: closure(torch.arange(2)),
+        Handle,
+        threading.Lock,
+        queue.Queue,
+    ],
+)
+def test_own_to_is_refused_if_it_could_reach_what_cannot_be_copied(make):
+    batch = {"rows": [Holder(make(), lambda self: pytest.fail("It has run."))]}
+    with pytest.raises(DevsafeError, match=r'^rows\[0\]\.held is a \w+, .*skip="rows\[0\]\.held"'):
+        move(batch, "cpu", dtype=torch.half)
+
+    (moved,) = move(batch, "cpu", dtype=torch.half, skip="rows[0].held")["rows"]
+    assert moved.x.dtype == torch.half and moved.held is batch["rows"][0].held
+    assert move(batch, "cpu")["rows"][0].held is moved.held
+
+
+def test_what_lies_beside_an_object_with_its_own_to_is_not_copied():
+    lock, notes, model = threading.Lock(), ["a", ()], torch.nn.Linear(1, 1, device="meta")
+    moved = move([Holder(()), lock, notes, model], "meta")
+    assert list(map(id, moved[1:])) == [id(lock), id(notes), id(model)]
 
 
 @pytest.mark.parametrize("kind", [TypeError, ValueError, KeyError, IndexError, AttributeError, RuntimeError])
 @pytest.mark.parametrize("contents", [None, torch.ones(1)])
 def test_an_error_in_own_to_reaches_the_caller(kind, contents):
     class Broken(SimpleNamespace):
-        def to(self, where):
-            raise kind(where)
+        def to(self, device):
+            raise kind(device)
 
     with pytest.raises(kind) as error:
         move({"rows": [Broken(x=contents)]}, "meta")
@@ -98,24 +128,62 @@ def test_an_error_in_own_to_reaches_the_caller(kind, contents):
 
 
 @pytest.mark.parametrize(
-    "to", [lambda self, unit: 1 / 0, lambda self, other=None, *contexts: 1 / 0, lambda self, a, b: 1 / 0]
+    "to",
+    [
+        lambda self, recipient: 1 / 0,
+        lambda self, other=None, *contexts: 1 / 0,
+        lambda self, *args, **kwargs: 1 / 0,
+        lambda self, device, unit: 1 / 0,
+    ],
 )
 def test_a_to_that_takes_no_device_is_not_called(to):
-    quantity = type("Quantity", (SimpleNamespace,), {"to": to})
-    assert move(quantity(magnitude=torch.ones(1)), "meta").magnitude.is_meta
+    def ask_the_magnitude(self, name):
+        return getattr(self.magnitude, name)
+
+    quantity = type("Quantity", (SimpleNamespace,), {"to": to, "__getattr__": ask_the_magnitude})
+    entries = type("Entries", (dict,), {"to": to})(device="phone")
+    measured = np.ones(1).view(type("Measured", (np.ndarray,), {"to": to}))
+    others = [quantity(magnitude=np.ones(1)), entries, measured]
+
+    moved = move([quantity(magnitude=torch.ones(1)), *others], "meta")
+
+    assert moved[0].magnitude.is_meta
+    assert list(map(id, moved[1:])) == list(map(id, others))
 
 
 @pytest.mark.parametrize(
-    "to",
+    ("to", "attributes"),
     [
-        lambda self, *, device: vars(self).update(device=device),
-        lambda self, dtype=None, device=None: vars(self).update(device=device),
-        lambda self, **options: vars(self).update(options),
+        (lambda self, device, /: vars(self).update(where=device), {}),
+        (lambda self, *, device: vars(self).update(where=device), {}),
+        (lambda self, dtype=None, device=None: vars(self).update(where=device), {}),
+        (lambda self, dest: vars(self).update(where=dest), {"device": None}),
+        (lambda self, *args, **kwargs: vars(self).update(where=args[0]), {"device": None}),
+        (lambda self, **options: vars(self).update(where=options["device"]), {"device": None}),
     ],
 )
-def test_a_to_that_takes_its_device_by_keyword_is_called(to):
-    sample = type("Sample", (SimpleNamespace,), {"to": to})(x=torch.ones(1), device=None)
-    assert (move(sample, "meta").device, sample.device) == (torch.device("meta"), None)
+@pytest.mark.parametrize("owner", ["class", "object"])
+def test_a_to_is_called_if_it_names_a_device_or_the_object_has_one(to, attributes, owner):
+    cls = type("Sample", (SimpleNamespace,), {"to": to, **(attributes if owner == "class" else {})})
+    sample = cls(x=torch.ones(1), where=None, **(attributes if owner == "object" else {}))
+    assert (move(sample, "meta").where, sample.where) == (torch.device("meta"), None)
+
+
+def test_own_to_of_objects_that_cannot_be_assembled():
+    class Stream(random.Random):
+        def to(self, device):
+            self.where = device
+
+    class Mode(enum.Enum):
+        FAST = 1
+
+        def to(self, device):
+            self.where = device
+
+    stream = Stream(0)
+    moved, mode = move([stream, Mode.FAST], "meta")
+    assert (moved.where, moved.random()) == (torch.device("meta"), stream.random())
+    assert mode is Mode.FAST and not hasattr(mode, "where") and not hasattr(stream, "where")
 
 
 @pytest.mark.parametrize(
@@ -141,11 +209,27 @@ def test_own_to_writes_to_a_copy_of_a_tensor_that_is_already_in_place(write):
     assert alias is moved.held[0]
 
 
-def test_a_tensor_in_place_that_own_to_leaves_alone_comes_back_as_it_is():
-    held = [torch.tensor(float("nan")).half(), torch.nn.Parameter(torch.ones(2).half()), torch.arange(4)[::4]]
-    held += [torch.ones(2, dtype=torch.cfloat).conj(), torch.ones(0, dtype=torch.bool)]
-    moved, aliases = move([Holder(held), tuple(held)], "cpu", dtype=torch.half)
-    assert list(map(id, moved.held)) == list(map(id, aliases)) == list(map(id, held))
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        torch.Tensor.to_sparse,
+        lambda x: torch.nested.nested_tensor([x]),
+        lambda x: torch.nested.nested_tensor([x], layout=torch.jagged),
+        lambda x: x.as_subclass(type("Tagged", (torch.Tensor,), {})),
+        lambda x: torch.nn.Parameter(x, requires_grad=False),
+    ],
+)
+def test_own_to_writes_to_a_copy_of_any_kind_of_tensor(wrap):
+    def total(x):
+        return sum(row.to_dense().sum().item() for row in x.unbind())
+
+    def act(self):
+        self.held.mul_(2)
+
+    held = wrap(torch.ones(2, 2).half())
+    moved = move(Holder(held, act), "cpu", dtype=torch.half)
+    assert (total(held), total(moved.held)) == (4, 8)
 
 
 def test_tensors_that_own_to_makes_end_on_the_device():
@@ -196,8 +280,16 @@ def test_a_class_like_verls_data_proto():
     data = DataProto(TensorDict(x=torch.ones(1), batch_size=[1]).lock_(), extras, {})
     moved = move(data, "meta")
     assert (moved.batch["x"].is_meta, moved.non_tensor_batch["images"][0]["pixels"].is_meta) == (True, True)
-    assert moved.non_tensor_batch["uid"] is extras["uid"]
+    assert moved.non_tensor_batch["uid"].tolist() == ["a"]
     assert (moved.meta_info, data.meta_info) == ({"device": torch.device("meta")}, {})
+
+
+def test_a_tokenizers_output_shares_its_encodings():
+    words = Tokenizer(models.WordLevel({"a": 0}, unk_token="a"))
+    encoded = PreTrainedTokenizerFast(tokenizer_object=words)(["a"], return_tensors="pt")
+    moved = move(encoded, "meta")
+    assert (moved.input_ids.is_meta, encoded.input_ids.is_cpu, moved.tokens()) == (True, True, ["a"])
+    assert moved.encodings is encoded.encodings
 
 
 def test_classes_of_other_libraries():

@@ -43,6 +43,32 @@ with pytest.raises(RuntimeError, match="Unaligned blit request"):
     run_script(tmp_path, START + source, sim="--backend mps")
 
 
+def test_mps_cannot_resize_a_storage(tmp_path):
+    """test_bus.py shows that small weights cross together all the same."""
+    source = """
+with pytest.raises(RuntimeError, match="unexpected device type mps"):
+    torch.ones(2, device=card).untyped_storage().resize_(0)
+assert torch.ones(2, device=card).resize_(4)[:2].tolist() == [1, 1]
+"""
+    run_script(tmp_path, START + source, sim="--backend mps")
+
+
+def test_streams_do_not_mean_that_a_pageable_download_is_complete(tmp_path):
+    """XPU has streams, and leaves such a download running."""
+    source = """
+from devsafe._core import _backend
+
+waited = []
+_backend.cards_in_use = lambda: [torch.device(kind, 0)]
+_backend.wait_for_device = lambda card: waited.append(card.type)
+for kind in "cuda", "xpu":
+    assert _backend.has_streams(torch.device(kind, 0))
+    devsafe.move(torch.ones(2), "cpu", dtype=torch.half)
+assert waited == ["xpu"]
+"""
+    run_script(tmp_path, START + source, sim="")
+
+
 def test_mps_has_no_float64(tmp_path):
     source = """
 with pytest.raises(TypeError, match="float64"):

@@ -115,10 +115,10 @@ def _start(walk: Walk, device: torch.device, dtype: torch.dtype | None, overlap:
         if x.device != device or (dtype and x.dtype != dtype and x.is_floating_point())
     }
     mark_leaving(walk, moving)
-    arrive = send(walk, moving, device, dtype, overlap) if moving else None
+    arrive = send(walk, moving, device, dtype, overlap)
 
     def finish() -> Any:
-        batch, swaps = rebuild(walk, arrive() if arrive else {}, device)
+        batch, swaps = rebuild(walk, arrive(), device)
         if not swaps:
             return batch
         # An own `to` has run, and may have made tensors anywhere.

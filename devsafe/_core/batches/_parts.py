@@ -36,6 +36,9 @@ class Parts(NamedTuple):
 
 
 def take_apart(obj: Any, kind: Kind) -> Parts:
+    items, keys = _items(obj, kind.base)
+    if type(obj) in (dict, list, tuple):  # They have no attributes.
+        return Parts(list(items), list(keys), 0)
     attributes = _tensordicts.state(obj) if kind.tensordict else dict(_instance_dict(obj))
     for slot in kind.slots:
         with contextlib.suppress(AttributeError):  # The slot is empty.
@@ -43,7 +46,6 @@ def take_apart(obj: Any, kind: Kind) -> Parts:
     names = [
         Hidden(name) if _is_storage(obj, kind, name, value) else name for name, value in attributes.items()
     ]
-    items, keys = _items(obj, kind.base)
     return Parts([*attributes.values(), *items], [*names, *keys], len(names))
 
 
@@ -120,6 +122,8 @@ def fill(copy: Any, obj: Any, kind: Kind, parts: Parts, values: list[Any]) -> No
         places = copy if parts.keys else copy.flat
         for position, item in enumerate(items):
             places[parts.key(position)] = item
+    if not parts.attributes:
+        return
 
     attributes = dict(zip(map(str, parts.keys[: parts.attributes]), values, strict=False))
     for slot in kind.slots:

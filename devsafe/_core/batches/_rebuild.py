@@ -51,7 +51,8 @@ def rebuild(walk: Walk, moved: Tensors, device: torch.device) -> tuple[Any, Swap
     callers = []
     copies: Copies = {}
     if due:
-        callers = [node for node in descendants([walk.root], assembled) if node in due]
+        # The outermost go first. What one wrote to an inner object would be lost if that had been replaced already.
+        callers = [node for node in reversed(descendants([walk.root], assembled)) if node in due]
         copies = _own_to.isolate(walk, callers, assembled, holding, moved)
         assembled |= _assemblable(ancestors(copies).difference(copies))
     _assemble([node for node in descendants([walk.root], assembled) if node in assembled], copies, moved)
