@@ -10,32 +10,24 @@ from torch import Tensor
 
 from devsafe._core import _backend
 from devsafe._core.tensors._bytes import copy_into, is_raw
+from devsafe._core.tensors._layout import in_order_of
 
 # The most that crosses in one copy. A pump pins two of these at most, and torch keeps them for the next.
 CHUNK_BYTES = 32 * 2**20
 # Up to this size a tensor's own copy costs more than packing it with others.
 SMALL_BYTES = 256 * 2**10
-# The dtypes that every backend can pack.
-_PACKED_DTYPES = frozenset(
-    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-    | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-)
 
 # The host's share of a chunk: filling the staging memory that it is given, or emptying it.
 HostWork = Callable[[Tensor], object]
-
-
-def packs(device: torch.device, own: torch.dtype, packed: torch.dtype) -> bool:
-    """Whether tensors of dtype `own` on `device` can be laid end to end there, as `packed`."""
-    return own in _PACKED_DTYPES and packed in _PACKED_DTYPES and not _backend.lacks(device, packed)
 
 
 class _Chunk(NamedTuple):
     """A copy that is under way."""
 
     buffer: Tensor  # its staging memory
+    stage: Tensor  # what crosses, in that memory
     wait: Callable[[], None]
-    drain: Callable[[], object] | None  # what the host has to do once it has landed
+    drain: HostWork | None  # what the host has to do once it has landed
 
 
 class Pump:
@@ -54,13 +46,13 @@ class Pump:
         buffer, stage = self._stage(to.shape, dtype or to.dtype)
         fill(stage)
         copy_into(to, stage, non_blocking=True)
-        self._chunks.append(_Chunk(buffer, _backend.mark(self.card), None))
+        self._chunks.append(_Chunk(buffer, stage, _backend.mark(self.card), None))
 
     def download(self, source: Tensor, drain: HostWork, dtype: torch.dtype | None = None) -> None:
         """Fetch `source`, which is one chunk at most. `drain` gets it on the host, by the end of `finish`."""
         buffer, stage = self._stage(source.shape, dtype or source.dtype)
         copy_into(stage, source, non_blocking=True)
-        self._chunks.append(_Chunk(buffer, _backend.mark(self.card), partial(drain, stage)))
+        self._chunks.append(_Chunk(buffer, stage, _backend.mark(self.card), drain))
 
     def copy(self, to: Tensor, source: Tensor) -> None:
         """Like `to.copy_(source)`, for tensors of one shape and any size."""
@@ -79,27 +71,18 @@ class Pump:
 
     def _copy_as(self, like: Tensor, to: Tensor, source: Tensor) -> None:
         """The bytes cross in the dtype and the order in which `like` has them."""
-        order = sorted(range(like.dim()), key=like.stride, reverse=True)
         limit = CHUNK_BYTES // like.itemsize
-        targets, sources = pieces(to.permute(order), limit), pieces(source.permute(order), limit)
+        targets, sources = pieces(in_order_of(like, to), limit), pieces(in_order_of(like, source), limit)
         for target, piece in zip(targets, sources, strict=True):
-            if piece.is_cpu:
-                self._upload_piece(target, piece, like.dtype)
-            else:
+            if not piece.is_cpu:
                 # torch would apply these two flags on the host, without waiting for the copy.
-                self._download_piece(target, piece.resolve_conj().resolve_neg(), like.dtype)
-
-    def _upload_piece(self, to: Tensor, source: Tensor, dtype: torch.dtype) -> None:
-        if self._reaches(source, dtype):
-            copy_into(to, source, non_blocking=True)
-        else:
-            self.upload(to, lambda stage: copy_into(stage, source), dtype)
-
-    def _download_piece(self, to: Tensor, source: Tensor, dtype: torch.dtype) -> None:
-        if self._reaches(to, dtype):
-            copy_into(to, source, non_blocking=True)
-        else:
-            self.download(source, partial(copy_into, to), dtype)
+                piece = piece.resolve_conj().resolve_neg()
+            if self._reaches(piece if piece.is_cpu else target, like.dtype):
+                copy_into(target, piece, non_blocking=True)
+            elif piece.is_cpu:
+                self.upload(target, partial(copy_into, source=piece), like.dtype)
+            else:
+                self.download(piece, partial(copy_into, target), like.dtype)
 
     def _reaches(self, on_host: Tensor, dtype: torch.dtype) -> bool:
         """Whether the card can use this memory as it is, with no staging."""
@@ -110,10 +93,10 @@ class Pump:
         """A free staging buffer, and a tensor in it."""
         nbytes, buffer = shape.numel() * dtype.itemsize, None
         if len(self._chunks) == 2:
-            oldest = self._chunks.popleft()
+            oldest = self._chunks[0]
             oldest.wait()
             _drain(oldest)
-            buffer = oldest.buffer
+            buffer = self._chunks.popleft().buffer
         if buffer is None or len(buffer) < nbytes:
             buffer = _backend.staging_buffer(nbytes, self.card)
         return buffer, buffer[:nbytes].view(dtype).view(shape)
@@ -124,10 +107,6 @@ class Pump:
 
     def finish(self) -> None:
         wait = self._wait_for_all or _backend.mark(self.card)
-        if len(self._chunks) == 2 and self._chunks[0].drain:
-            self._chunks[0].wait()
-            _drain(self._chunks[0])
-            self._chunks.popleft()
         wait()
         for chunk in self._chunks:
             _drain(chunk)
@@ -139,7 +118,7 @@ def _drain(chunk: _Chunk) -> None:
     if chunk.drain:
         # In this mode both ordinary and inference tensors can be written.
         with torch.inference_mode():
-            chunk.drain()
+            chunk.drain(chunk.stage)
 
 
 def pieces(tensor: Tensor, limit: int) -> Iterator[Tensor]:
