@@ -4,9 +4,9 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 
-from devsafe._ipc import TRIAL_VARIABLE
 from devsafe.sanitizer import _journal, _silence
 from devsafe.sanitizer._findings import Finding, Report, SanitizerError, Site
+from devsafe.sanitizer._library import TRIAL_VARIABLE
 
 __all__ = ["Finding", "Report", "SanitizerError", "Site", "current_check", "join", "sanitize"]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from devsafe._core._errors import DevsafeError
+from devsafe.sanitizer._library import DevsafeError
 
 FORMAT = 1
 RULES = (

@@ -9,15 +9,13 @@ from typing import Any
 
 import torch
 
-from devsafe.sanitizer import _errors, _private, _wording
+from devsafe.sanitizer import _errors, _library, _private, _wording
 from devsafe.sanitizer._findings import SanitizerError
 from devsafe.sanitizer._hooks import wrap
 from devsafe.sanitizer._operators import is_dense
 from devsafe.sanitizer._regions import whole
 from devsafe.sanitizer._sites import blame, here, site
 from devsafe.sanitizer._tracker import Memory, Tracker
-
-# The library is imported inside functions: its `import torch` may be the very one that starts the sanitizer.
 
 Call = Callable[[], Any]
 
@@ -35,19 +33,14 @@ def _why_unsafe(device: torch.device) -> str | None:
         return "torch cannot share mps memory"
     if device.type != "cuda" or _card(device.index) is None:
         return None
-    from devsafe._ipc._probe import probe_ipc
-
-    verdict = probe_ipc(device)
-    # A probe that could not run proves nothing, and is no ground for stopping a program.
-    if verdict.works or not verdict.conclusive:
+    reason = _library.why_ipc_fails(device)
+    if reason is None:
         return None
-    return f"in a trial on this machine {verdict.reason}"
+    return f"in a trial on this machine {reason}"
 
 
 def _card(index: int) -> str | None:
-    from devsafe._core._backend import device_id
-
-    return device_id(torch.device("cuda", index)) if index < torch.cuda.device_count() else None
+    return _library.device_id(f"cuda:{index}") if index < torch.cuda.device_count() else None
 
 
 def _stop(tracker: Tracker, storage: torch.UntypedStorage, reason: str | None) -> None:

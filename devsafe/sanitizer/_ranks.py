@@ -8,8 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from devsafe._core._errors import DeviceResolutionError
-from devsafe.sanitizer import _journal, _wording
+from devsafe.sanitizer import _journal, _library, _wording
 from devsafe.sanitizer._findings import Finding, Site
 from devsafe.sanitizer._groups import Group
 from devsafe.sanitizer._sites import Place, site
@@ -62,8 +61,8 @@ class Ranks:
             group is None
             or group.folder is None
             or not self._first_uses
-            or _launcher()
-            or _ray_ids() is not None
+            or _library.launcher()
+            or _library.ray_ids() is not None
         ):
             return
         own, reason = self._inferred_card(group)
@@ -102,23 +101,22 @@ class Ranks:
         if index not in self.verdicts:
             try:
                 own, reason = self._own_cards()
-            except DeviceResolutionError:  # More ranks than cards, say: none has a card of its own.
+            except _library.DeviceResolutionError:  # More ranks than cards, say: none has a card of its own.
                 own, reason = [], ""
             foreign = own and index not in [card.index for card in own]
             self.verdicts[index] = (" or ".join(map(str, own)), reason) if foreign else None
         return self.verdicts[index]
 
     def _own_cards(self) -> tuple[list[torch.device], str]:
-        # Imported late: these import torch, and so may be half-way through when a child joins the check.
-        from devsafe._core.placement._resolve import explain_device
-
-        if (ids := _ray_ids()) is not None:
-            return [explain_device(ray_ids=[entry]).device for entry in ids], explain_device().reason
-        launcher = _launcher()
-        if launcher == "SLURM_LOCALID" and (_is_bound_by_slurm() or not _in_slurm_step()):
+        if (ids := _library.ray_ids()) is not None:
+            return [
+                _library.explain_device(ray_ids=[entry]).device for entry in ids
+            ], _library.explain_device().reason
+        launcher = _library.launcher()
+        if launcher == "SLURM_LOCALID" and (_library.is_bound_by_slurm() or not _in_slurm_step()):
             return [], ""  # All the cards that it sees are its own.
         if launcher:
-            choice = explain_device()
+            choice = _library.launchers_choice(launcher, torch.accelerator.device_count())
             return [] if _is_alone() else [choice.device], choice.reason
         accelerator = torch.accelerator.current_accelerator()
         if accelerator and self._selected is not None and _group_size() > 1:
@@ -127,27 +125,13 @@ class Ranks:
         return [], ""
 
 
-def _ray_ids() -> list[str] | None:
-    from devsafe._core.placement import _hardware
-
-    return _hardware.ray_ids(_hardware.backend())
-
-
-def _launcher() -> str | None:
-    from devsafe._core.placement._resolve import rank_variable
-
-    return rank_variable(os.environ)
-
-
 def _name(index: int) -> str:
     return f"{torch.accelerator.current_accelerator()}:{index}"
 
 
 def _identity(index: int) -> str:
     """The physical card. One without a UUID is given a name that no other process has."""
-    from devsafe._core._backend import device_id
-
-    return device_id(_name(index)) or f"{os.getpid()}:{index}"
+    return _library.device_id(_name(index)) or f"{os.getpid()}:{index}"
 
 
 def _group_size() -> int:
@@ -164,14 +148,6 @@ def _is_alone() -> bool:
         "SLURM_NTASKS",
     )
     return next((os.environ[name] for name in sizes if name in os.environ), None) == "1"
-
-
-def _is_bound_by_slurm() -> bool:
-    """Whether each Slurm task sees only GPUs of its own."""
-    from devsafe._core.placement import _slurm
-
-    binding = _slurm.binding(os.environ, 0, live=False)
-    return binding is not None and binding.is_exact
 
 
 def _in_slurm_step() -> bool:

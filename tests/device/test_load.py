@@ -1,12 +1,21 @@
 import argparse
-import re
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from hypothesis import given, settings
 
 import devsafe
 from tests.checkpoints import LAYOUTS, OLD, assert_same, trained, weights
+from tests.load_oracles import (
+    check_against_load_file,
+    check_against_torch_load,
+    flat_states,
+    grad_modes,
+    selections,
+    training_states,
+)
 
 MIB = 2**20
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
@@ -76,10 +85,10 @@ def test_too_big_for_the_card_leaves_nothing_allocated(little_room, tmp_path, la
     path = LAYOUTS[layout](tmp_path, {key: torch.ones(10 * MIB) for key in "abc"})
     before = torch.cuda.memory_allocated(0), torch.cuda.memory_reserved(0)
     with pytest.raises(
-        devsafe.CheckpointError, match=r"too big for the memory of cuda:0.*120\.0 MiB"
+        devsafe.CheckpointError, match=r"too big for the memory of cuda:0.*125,8[23].,... bytes"
     ) as caught:
         devsafe.load(path, "cuda:0")
-    assert re.search(r"has [\d,.]+ [MG]iB free of [\d,.]+ [MG]iB: it needs", str(caught.value))
+    assert "is free" in str(caught.value)
     # The error is still alive here, as it is in a handler that retries.
     assert isinstance(caught.value.__cause__, torch.OutOfMemoryError)
     assert (torch.cuda.memory_allocated(0), torch.cuda.memory_reserved(0)) == before
@@ -92,7 +101,8 @@ def test_an_interrupted_load_leaves_nothing_allocated(tmp_path, layout):
         if torch.cuda.memory_allocated(0) > before:
             raise KeyboardInterrupt
 
-    path, before = LAYOUTS[layout](tmp_path, weights()), torch.cuda.memory_allocated(0)
+    path = LAYOUTS[layout](tmp_path, {"large": torch.ones(3 * MIB), **weights()})
+    before = torch.cuda.memory_allocated(0)
     with pytest.raises(KeyboardInterrupt) as caught:
         devsafe.load(path, "cuda:0", progress=interrupt)
     assert caught.traceback and torch.cuda.memory_allocated(0) <= before
@@ -143,7 +153,25 @@ def test_skip_reaches_nested_entries_and_keeps_ties(tmp_path, layout):
             assert part["0.weight"].data_ptr() == part["2.weight"].data_ptr()
 
 
-def test_skip_leaves_a_parameter_a_parameter(tmp_path):
-    torch.save({"weight": torch.nn.Parameter(torch.ones(2)), "rng": torch.ones(1)}, tmp_path / "run.pt")
-    weight = devsafe.load(tmp_path / "run.pt", "cuda:0", skip="rng")["weight"]
-    assert weight.is_cuda and weight.is_leaf and isinstance(weight, torch.nn.Parameter)
+@given(training_states(), selections, grad_modes)
+def test_a_torch_save_file_gives_what_torch_load_gives(tmp_path_factory, state, selection, mode):
+    check_against_torch_load(tmp_path_factory.mktemp("any"), state, "cuda:0", selection, mode)
+
+
+@settings(max_examples=25)
+@given(flat_states(), selections, grad_modes)
+def test_a_safetensors_file_gives_what_load_file_gives(tmp_path_factory, state, selection, mode):
+    check_against_load_file(tmp_path_factory.mktemp("any"), state, "cuda:0", selection, mode)
+
+
+def test_tensors_of_many_pieces_are_read_ahead_onto_another_gpu(two_cards, card_0_untouched, tmp_path):
+    tensors = {"a": torch.rand(3 * MIB + 1), "small": torch.rand(3), "b": torch.rand(1025, 1024).half()}
+    assert_same(devsafe.load(LAYOUTS["safetensors"](tmp_path, tensors), "cuda:1"), tensors, "cuda:1")
+
+
+def test_a_file_that_is_emptied_while_it_is_read_ahead_leaves_nothing_allocated(tmp_path):
+    path = LAYOUTS["safetensors"](tmp_path, {"a": torch.ones(5 * MIB)})
+    before = torch.cuda.memory_allocated(0)
+    with pytest.raises(devsafe.CheckpointError, match="changed while") as caught:
+        devsafe.load(path, "cuda:0", progress=lambda done, _: done and os.truncate(path, 0))
+    assert caught.traceback and torch.cuda.memory_allocated(0) <= before

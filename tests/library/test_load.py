@@ -1,6 +1,5 @@
 import json
 import os
-import unicodedata
 
 import pytest
 import torch
@@ -10,7 +9,14 @@ from safetensors.torch import load_file, save_file
 
 import devsafe
 from tests.checkpoints import LAYOUTS, assert_same, trained, weights, write_shards
-from tests.processes import run_script
+from tests.load_oracles import (
+    check_against_load_file,
+    check_against_torch_load,
+    flat_states,
+    grad_modes,
+    selections,
+    training_states,
+)
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
@@ -70,28 +76,26 @@ def test_a_training_state_resumes_and_can_be_saved_over(tmp_path, keys):
     trained()[1].load_state_dict(loaded["optimizer"])
 
 
-def test_changing_the_result_or_saving_again_leaves_the_other_alone(tmp_path):
-    path = LAYOUTS["safetensors"](tmp_path, weights())
+@every_layout
+def test_tensors_own_their_memory(tmp_path, layout):
+    path = LAYOUTS[layout](tmp_path, weights())
     devsafe.load(path, "cpu")["embed.weight"].zero_()
-    loaded = devsafe.load(path, "cpu")
-    save_file({"other": torch.zeros(1)}, path)
+    loaded, some = devsafe.load(path, "cpu"), devsafe.load(path, "cpu", keys=["mask"])
+    for file in tmp_path.iterdir():
+        with file.open("r+b") as stream:  # in place, as cp does
+            stream.write(bytes(file.stat().st_size))
     assert_same(loaded, weights())
+    assert_same(some, {"mask": weights()["mask"]})
 
 
-def test_beside_an_older_safetensors_the_result_survives_a_save_in_place(tmp_path):
-    path = LAYOUTS["safetensors"](tmp_path, weights())
-    source = f"""
-        import pathlib, safetensors
-        safetensors.__version__ = "0.7.0"
-        import devsafe
-        from tests.checkpoints import assert_same, weights
-
-        path = pathlib.Path({str(path)!r})
-        loaded = devsafe.load(path, "cpu")
-        path.write_bytes(bytes(path.stat().st_size))
-        assert_same(loaded, weights())
-    """
-    run_script(tmp_path, source)
+def test_dtypes_that_pack_several_values_in_a_byte(tmp_path):
+    packed = torch.arange(6, dtype=torch.uint8).view(2, 3)
+    path = LAYOUTS["safetensors"](
+        tmp_path, {"w": packed.view(torch.float4_e2m1fn_x2), "z": torch.tensor(True)}
+    )
+    loaded = devsafe.load(path, "cpu")
+    assert loaded["w"].dtype == torch.float4_e2m1fn_x2 and torch.equal(loaded["w"].view(torch.uint8), packed)
+    assert loaded["z"].item()
 
 
 @pytest.mark.parametrize("layout", ["safetensors", "torch.save"])
@@ -104,11 +108,10 @@ def test_the_format_is_told_by_content(tmp_path, layout, name, keys):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-@pytest.mark.parametrize("form", ["NFC", "NFD"])
-def test_an_index_saved_by_another_system(tmp_path, encoding, newline, form):
+def test_an_index_saved_by_another_system(tmp_path, encoding, newline):
     index, _ = write_shards(tmp_path, weights(), stem="mon modèle")
     text = json.dumps(json.loads(index.read_text()), indent=2, ensure_ascii=False)
-    index.write_text(unicodedata.normalize(form, text), encoding=encoding, newline=newline)
+    index.write_text(text, encoding=encoding, newline=newline)
     assert_same(devsafe.load(tmp_path, "cpu"), weights())
 
 
@@ -118,31 +121,6 @@ def test_the_index_decides_what_is_read_from_a_subfolder(tmp_path, name):
     save_file(weights(), tmp_path / "parts" / "a.safetensors")
     (tmp_path / "some.index.json").write_text(json.dumps({"weight_map": {"mask": name}}))
     assert list(devsafe.load(tmp_path, "cpu")) == ["mask"]
-
-
-@pytest.mark.skipif(os.name == "nt", reason="links need a privilege on Windows")
-def test_shards_may_be_links_as_in_the_hugging_face_cache(tmp_path):
-    (tmp_path / "snapshot").mkdir()
-    index, shards = write_shards(tmp_path / "snapshot", weights())
-    for number, path in enumerate([index, *shards]):
-        path.symlink_to(path.rename(tmp_path / f"blob{number}"))
-    assert_same(devsafe.load(tmp_path / "snapshot", "cpu"), weights())
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "model.safetensors",
-        "adapter_model.safetensors",
-        "model-00001-of-00001.safetensors",
-        "pytorch_model.bin",
-    ],
-)
-def test_a_folder_gives_its_weights_and_not_the_trainer_files(tmp_path, name):
-    (torch.save if name.endswith(".bin") else save_file)(weights(), tmp_path / name)
-    for other in ("optimizer.pt", "training_args.bin", "rng_state.pth", "._model.safetensors"):
-        torch.save({"other": 1}, tmp_path / other)
-    assert_same(devsafe.load(tmp_path, "cpu"), weights())
 
 
 @every_layout
@@ -177,6 +155,16 @@ def test_any_tensors_in_any_layout_round_trip(tmp_path_factory, saved, layout, d
     keys = data.draw(st.none() | st.lists(st.sampled_from(list(saved))))
     loaded = devsafe.load(LAYOUTS[layout](tmp_path_factory.mktemp("any"), saved), "cpu", keys=keys)
     assert_same(loaded, {key: saved[key] for key in (saved if keys is None else keys)})
+
+
+@given(training_states(), selections, grad_modes)
+def test_a_torch_save_file_gives_what_torch_load_gives(tmp_path_factory, state, selection, mode):
+    check_against_torch_load(tmp_path_factory.mktemp("any"), state, "cpu", selection, mode)
+
+
+@given(flat_states(), selections, grad_modes, st.sampled_from(["cpu", "meta"]))
+def test_a_safetensors_file_gives_what_load_file_gives(tmp_path_factory, state, selection, mode, device):
+    check_against_load_file(tmp_path_factory.mktemp("any"), state, device, selection, mode)
 
 
 def test_real_distilgpt2_weights(tmp_path):

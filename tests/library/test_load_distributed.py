@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 
 import pytest
 import torch
@@ -51,9 +52,23 @@ def test_the_metadata_stands_for_its_folder_and_a_part_does_not(tmp_path):
 def test_a_cut_or_missing_file_is_named(tmp_path, name, share):
     whole = (write_distributed(tmp_path, weights()) / name).read_bytes()
     (tmp_path / name).write_bytes(whole[: int(len(whole) * share)])
-    assert f"{name} is truncated" in refusal(tmp_path)
+    message = refusal(tmp_path)
+    assert name in message and "truncated" in message
     (tmp_path / name).unlink()
     assert name in refusal(tmp_path)
+
+
+@settings(max_examples=30)
+@given(st.data())
+def test_a_damaged_name_raises_nothing_but_the_checkpoint_error(tmp_path_factory, data):
+    folder = write_distributed(tmp_path_factory.mktemp("damaged"), {"w": torch.ones(2), "step": 3})
+    content = (folder / ".metadata").read_bytes()
+    word = data.draw(st.sampled_from(re.findall(rb"[a-z_]{3,}", content)))
+    (folder / ".metadata").write_bytes(content.replace(word, word[:-1] + b"X"))
+    try:
+        assert len(devsafe.load(folder, "cpu")) == 2
+    except devsafe.CheckpointError as error:
+        assert ".metadata" in str(error)
 
 
 def test_another_encoding_is_not_called_damage(tmp_path):
@@ -77,7 +92,7 @@ def test_no_code_in_the_files_is_run(tmp_path):
     metadata.storage_meta = MakesAFolder(tmp_path / "ran")
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
     assert_same(devsafe.load(folder, "cpu", keys=list(weights())), weights())
-    assert "weights_only=True refuses" in refusal(folder)
+    assert "torch.load(weights_only=True) cannot read" in refusal(folder)
     assert not (tmp_path / "ran").exists()
 
 
@@ -112,5 +127,5 @@ def test_two_ranks_write_and_one_reads_with_no_collective(tmp_path):
     whole, loaded = torch.arange(15.0).reshape(5, 3), devsafe.load(tmp_path / "together", "cpu")
     assert_same(loaded["model"], {"rows": whole, "columns": whole, "one row": whole[:1], "copies": whole})
     assert loaded["step"] == 3
-    assert ".metadata does not exist" in refusal(tmp_path / "apart")
+    assert "'__0.metadata', '__0_0.distcp'" in refusal(tmp_path / "apart")
     assert "only part of 'model.rows'" in refusal(tmp_path / "apart" / "__0.metadata")

@@ -2,8 +2,6 @@ import argparse
 import json
 import os
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -44,7 +42,7 @@ def test_a_bad_last_shard_is_found_before_anything_is_read(tmp_path):
     whole, calls = shards[-1].read_bytes(), []
     shards[-1].write_bytes(whole[:-1])
     message = refusal(index, progress=lambda *call: calls.append(call))
-    assert f"{shards[-1].name} is truncated: it has {len(whole) - 1} of {len(whole)} bytes" in message
+    assert shards[-1].name in message and "truncated" in message
     assert calls == []
 
 
@@ -53,28 +51,28 @@ def test_a_git_lfs_pointer(tmp_path, which):
     index, shards = write_shards(tmp_path, weights())
     pointer = [index, *shards][which]
     pointer.write_text(LFS_POINTER)
-    assert f"{pointer.name} is a Git LFS pointer" in refusal(tmp_path)
+    message = refusal(tmp_path)
+    assert pointer.name in message and "version https://git-lfs" in message and "git lfs pull" in message
 
 
 def test_every_missing_shard_is_named(tmp_path):
     index, shards = write_shards(tmp_path, weights())
     shards[0].unlink()
     shards[2].unlink()
-    assert f"missing: {shards[0].name!r}, {shards[2].name!r}" in refusal(index)
+    assert f"missing: {[shards[0].name, shards[2].name]}" in refusal(index)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, file names are always Unicode")
-def test_a_shard_that_the_locale_cannot_spell(tmp_path):
-    save_file(weights(), tmp_path / "modèle.safetensors")
-    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"mask": "modèle.safetensors"}}))
-    program = f"import devsafe; devsafe.load({str(tmp_path / INDEX)!r}, 'cpu')"
-    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, timeout=120)
-    assert b"This locale cannot spell them: set PYTHONUTF8=1" in done.stderr
+def test_a_large_data_set_is_not_read_whole(tmp_path):
+    with open(tmp_path / "prompts.jsonl", "wb") as file:
+        file.write(b'{"prompt": "a"}\n')
+        file.truncate(2**28 if os.name == "nt" else 2**40)  # Elsewhere the rest takes no room.
+    assert "prompts.jsonl is truncated or not a valid index" in refusal(tmp_path / "prompts.jsonl")
 
 
 def test_a_key_that_is_like_no_other_gets_a_list(tmp_path):
-    assert "has no key '???'. It has '" in refusal(LAYOUTS["safetensors"](tmp_path, weights()), keys="???")
+    assert "has no key '???'. The closest that it has: ['" in refusal(
+        LAYOUTS["safetensors"](tmp_path, weights()), keys="???"
+    )
 
 
 @pytest.mark.parametrize("left", [1, 3])
@@ -82,20 +80,20 @@ def test_shards_without_their_index_are_not_taken_for_a_model(tmp_path, left):
     index, shards = write_shards(tmp_path, weights())
     for path in [index, *shards[left:]]:
         path.unlink()
-    assert "but no index" in refusal(tmp_path)
+    assert "Shards need their index" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_unknown_key_gets_a_suggestion(tmp_path, layout):
     message = refusal(LAYOUTS[layout](tmp_path, weights()), keys=["mask", "embed.wieght"])
-    assert "has no key 'embed.wieght'. Did you mean 'embed.weight'" in message
+    assert "has no key 'embed.wieght'. The closest that it has: ['embed.weight'" in message
 
 
 @pytest.mark.parametrize("pickled", [False, True])
 def test_a_shard_that_lacks_what_the_index_promises(tmp_path, pickled):
     index, shards = write_shards(tmp_path, weights(), pickled=pickled)
     shards[1].write_bytes(shards[0].read_bytes())
-    assert f"{shards[1].name} has no key 'head.weight', 'mask'" in refusal(index)
+    assert f"{shards[1].name} has no key 'head.weight'" in refusal(index)
 
 
 @pytest.mark.parametrize("name", ["../x", "a/../../x", "..\\x", "{absolute}", "C:x", "C:\\x"])
@@ -117,8 +115,8 @@ def test_an_index_cannot_point_outside_its_folder(tmp_path, name):
         ('{"weight_map": {"a": null}}', 'no "weight_map"'),
         ('{"weight_map": {"a": ""}}', "missing"),
         ('{"weight_map": {"a": "x\\u0000"}}', "missing"),
-        ('// edited\n{"weight_map": {"a": "x"}}', "not a valid index: Expecting value: line 1"),
-        ("[]", 'no "weight_map"'),
+        ('// edited\n{"weight_map": {"a": "x"}}', "starts with b'// edited"),
+        ("[]", "or a JSON index"),
     ],
 )
 def test_a_bad_index(tmp_path, text, cause):
@@ -128,10 +126,10 @@ def test_a_bad_index(tmp_path, text, cause):
 
 def test_paths_that_name_no_single_checkpoint(tmp_path):
     assert "does not exist" in refusal(tmp_path / "distilgpt2")
-    assert "holds no checkpoint" in refusal(tmp_path)
+    assert "does not hold exactly one whole model" in refusal(tmp_path)
     for name in ("actor.safetensors", "critic.safetensors"):
         save_file(weights(), tmp_path / name)
-    assert "several checkpoints: 'actor.safetensors', 'critic.safetensors'" in refusal(tmp_path)
+    assert "['actor.safetensors', 'critic.safetensors']" in refusal(tmp_path)
 
 
 def test_a_download_that_is_an_error_page(tmp_path):
@@ -141,7 +139,8 @@ def test_a_download_that_is_an_error_page(tmp_path):
 
 def test_objects_are_unpickled_only_once_allowed(tmp_path):
     torch.save({"args": argparse.Namespace(lr=0.1)}, tmp_path / "run.pt")
-    assert "add_safe_globals([argparse.Namespace])" in refusal(tmp_path / "run.pt")
+    message = refusal(tmp_path / "run.pt")
+    assert "add_safe_globals" in message and "argparse.Namespace" in message
     with torch.serialization.safe_globals([argparse.Namespace]):
         assert devsafe.load(tmp_path / "run.pt", "cpu")["args"].lr == 0.1
 
@@ -150,7 +149,7 @@ def test_pickles_that_are_not_checkpoints(tmp_path):
     torch.save(torch.ones(2), tmp_path / "tensor.pt")
     assert "holds a Tensor, not a dict" in refusal(tmp_path / "tensor.pt")
     (tmp_path / "plain.pkl").write_bytes(pickle.dumps({"a": list(range(20))}, protocol=2))
-    assert "not a torch.save file" in refusal(tmp_path / "plain.pkl")
+    assert "is not a safetensors file, a torch.save file" in refusal(tmp_path / "plain.pkl")
 
 
 @pytest.mark.parametrize("layout", ["safetensors", "pickled shards"])

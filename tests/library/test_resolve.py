@@ -39,7 +39,7 @@ CASES = {
     "global ranks are not local": ("cuda", {"RANK": "9", "SLURM_PROCID": "9"}, None, 0),
     "deepspeed --include": ("cuda", {CUDA: "1,4,5", RANK: "2", "LOCAL_SIZE": "3"}, None, 2),
     "torchrun --virtual-local-rank": ("cuda", {CUDA: "4", RANK: "0", SLURM: "2"}, None, 0),
-    "rank past the machine": ("cuda", {RANK: "6"}, None, ["LOCAL_RANK=6", "6 cuda devices"]),
+    "rank past the machine": ("cuda", {RANK: "6"}, None, ["LOCAL_RANK=6", "6 cuda device(s)"]),
     "rank past the mask": ("cuda", {CUDA: "4,5", OMPI: "4"}, None, [f"{OMPI}=4", f"{CUDA}='4,5'"]),
     "placeholder ranks": ("cuda", {RANK: "-1", OMPI: "", SLURM: "4"}, None, 4),
     "rank from a CRLF file": ("cuda", {RANK: "5\r"}, None, 5),
@@ -66,10 +66,10 @@ CASES = {
     "slurm's word for no GPU": ("cuda", {CUDA: "NoDevFiles"}, None, "cpu"),
     "docker's word for all": ("cuda", {CUDA: "all"}, None, [f"{CUDA}='all'"]),
     "a lone minus": ("cuda", {CUDA: "-"}, None, [CUDA]),
-    "a card that is not there": ("cuda", {CUDA: "6"}, None, [CUDA, "6 cuda"]),
-    "cut at a card that is not there": ("cuda", {CUDA: "0,1,9,2", RANK: "2"}, None, ["2 cuda devices"]),
-    "cut at a gap": ("cuda", {CUDA: "0,1,,2", RANK: "2"}, None, ["2 cuda devices"]),
-    "cut where the form changes": ("cuda", {CUDA: "GPU-3f,GPU-c0,2", RANK: "2"}, None, ["2 cuda devices"]),
+    "a card that is not there": ("cuda", {CUDA: "6"}, None, [CUDA, "none is visible"]),
+    "cut at a card that is not there": ("cuda", {CUDA: "0,1,9,2", RANK: "2"}, None, ["2 cuda device(s)"]),
+    "cut at a gap": ("cuda", {CUDA: "0,1,,2", RANK: "2"}, None, ["2 cuda device(s)"]),
+    "cut where the form changes": ("cuda", {CUDA: "GPU-3f,GPU-c0,2", RANK: "2"}, None, ["2 cuda device(s)"]),
     "a UUID twice": ("cuda", {CUDA: "GPU-3f,GPU-3f"}, None, [CUDA, "repeated"]),
     "other vendors' masks": ("cuda", {HIP: "", ROCR: "0", ASCEND: "", ZE: "0", RANK: "3"}, None, 3),
     "ray narrows the mask": ("cuda", {CUDA: "4"}, ["4"], 0),
@@ -79,12 +79,12 @@ CASES = {
     "ray under a MIG mask": ("cuda", {NOSET: "1", CUDA: "MIG-3f,MIG-c0"}, ["MIG-c0"], 1),
     "ray.get_gpu_ids() gives ints": ("cuda", {NOSET: "1"}, [5, 3], 3),
     "ray gave nothing": ("cuda", {RANK: "2"}, [], "cpu"),
-    "ray's card is hidden": ("cuda", {CUDA: "0,1"}, ["1", "4"], ["Ray", "4 is not among", CUDA]),
+    "ray's card is hidden": ("cuda", {CUDA: "0,1"}, ["1", "4"], ["Ray assigned 4", "not among", CUDA]),
     "ray's card under an empty mask": ("cuda", {CUDA: ""}, ["0"], ["Ray", CUDA]),
-    "ray was told of too many": ("cuda", {NOSET: "1"}, ["7"], ["Ray", "6 cuda devices"]),
-    "rocr cuts at a repeat": ("rocm", {ROCR: "3,4,3,5", RANK: "2"}, None, [ROCR, "2 rocm devices"]),
+    "ray was told of too many": ("cuda", {NOSET: "1"}, ["7"], ["Ray", "6 cuda device(s)"]),
+    "rocr cuts at a repeat": ("rocm", {ROCR: "3,4,3,5", RANK: "2"}, None, [ROCR, "2 rocm device(s)"]),
     "hip skips a repeat": ("rocm", {HIP: "3,4,3,5", RANK: "2"}, None, 2),
-    "hip cuts at a space": ("rocm", {HIP: "0,1, 2", RANK: "2"}, None, [HIP, "2 rocm devices"]),
+    "hip cuts at a space": ("rocm", {HIP: "0,1, 2", RANK: "2"}, None, [HIP, "2 rocm device(s)"]),
     "hip cuts at a leading zero": ("rocm", {HIP: "01"}, None, [HIP]),
     "hip beats the cuda alias": ("rocm", {HIP: "1,2", CUDA: "", RANK: "1"}, None, 1),
     "the cuda alias follows hip's rules": ("rocm", {CUDA: "1,1,2", RANK: "1"}, None, 1),
@@ -96,7 +96,7 @@ CASES = {
     "ascend out of order": ("npu", {ASCEND: "4,2"}, None, [ASCEND, "ascending"]),
     "ray wrote an ascend mask out of order": ("npu", {ASCEND: "4,2"}, ["4", "2"], [ASCEND, "ascending"]),
     "ascend repeat": ("npu", {ASCEND: "2,2"}, None, [ASCEND]),
-    "ascend cuts at a space": ("npu", {ASCEND: "0,1, 2", RANK: "2"}, None, ["2 npu devices"]),
+    "ascend cuts at a space": ("npu", {ASCEND: "0,1, 2", RANK: "2"}, None, ["2 npu device(s)"]),
     "ascend empty": ("npu", {ASCEND: ""}, None, "cpu"),
     "intel keeps the driver's order": ("xpu", {ZE: "5,0,2"}, ["2"], 1),
     "intel skips and merges": ("xpu", {ZE: "1,9,1,4", RANK: "1"}, None, 1),
@@ -114,13 +114,18 @@ CASES = {
     "a tile of one's own": ("xpu", {ZE: "1.1", RANK: "3"}, None, 0),
     "a selector of one's own": ("xpu", {ONEAPI: "level_zero:3", RANK: "3"}, None, 0),
     "no launcher, one node": ("cuda", job(3, 4, MASTER_ADDR="127.0.0.1"), None, 3),
-    "no launcher, too many": ("cuda", job(6, 8, MASTER_ADDR="localhost"), None, ["rank 6 of 8", "at most 6"]),
+    "no launcher, too many": (
+        "cuda",
+        job(6, 8, MASTER_ADDR="localhost"),
+        None,
+        ["rank 6 of 8", "6 cuda", RANK],
+    ),
     "no launcher, rank 0": ("cuda", job(0, 4), None, 0),
     "no launcher, alone": ("cuda", job(0, 1), None, 0),
     "no launcher, four per node": ("cuda", job(6, 8, LOCAL_WORLD_SIZE="4"), None, 2),
     "no launcher, one per node": ("cuda", job(3, 4, NNODES="4"), None, 0),
     "no launcher, a mask of one's own": ("cuda", job(3, 4) | {CUDA: "3"}, None, 0),
-    "no launcher, a range": ("cuda", job(3, 4) | {CUDA: "0-3"}, None, [CUDA, "rank 3 of 4"]),
+    "no launcher, a range": ("cuda", job(3, 4) | {CUDA: "0-3"}, None, [CUDA, "Rank 3"]),
     "the local rank that is advised": ("cuda", job(5, 8, LOCAL_RANK="1"), None, 1),
     "cpu backend": ("cpu", {RANK: "3", CUDA: "0,1"}, None, "cpu"),
 }
@@ -147,13 +152,16 @@ def test_a_launcher_beats_those_around_it(position):
     assert choice.device.index == 4 and f" {LAUNCHERS[position]}=4" in choice.reason
 
 
-@pytest.mark.parametrize("env", [job(1, 4, MASTER_ADDR="node0"), job(1, 4)])
-def test_a_rank_that_may_be_alone_on_its_node_gets_the_first_card_and_a_warning(env):
-    with pytest.warns(UserWarning, match=f"rank 1 of 4 .*cannot tell.*same device.*{RANK}") as caught:
-        assert ask(env).device.index == 0
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        assert ask(env | {RANK: "0"}).device.index == 0
+@given(st.integers(2, 8), st.integers(2, 16))
+def test_ranks_with_no_local_rank_get_a_gpu_each_or_advice_that_works(count, size):
+    for rank in range(size):
+        env = job(rank, size, MASTER_ADDR="first-node")
+        if rank < count:
+            assert ask(env, count=count).device.index == rank
+            continue
+        with pytest.raises(DeviceResolutionError, match=f"set {RANK} in each process"):
+            ask(env, count=count)
+        assert ask(env | {RANK: str(rank % count)}, count=count).device.index == rank % count
 
 
 def slurm_cards(binding, masks, **env):
@@ -183,7 +191,7 @@ def test_slurm_tasks_that_share_a_mask_get_a_card_each(binding, masks, cards):
 
 
 def test_more_slurm_tasks_than_their_mask_has_cards():
-    with pytest.raises(DeviceResolutionError, match=r"mask:0x3\*3.*SLURM_LOCALID=2 is beyond"):
+    with pytest.raises(DeviceResolutionError, match="beyond .* SLURM_LOCALID=2"):
         slurm_cards("mask:0x3*3", [[0, 1]] * 3)
 
 
@@ -191,7 +199,7 @@ def test_more_slurm_tasks_than_their_mask_has_cards():
 def test_slurm_tasks_that_see_their_sockets_cards_get_one_each(sockets):
     cores = [16 * socket + sockets[:task].count(socket) for task, socket in enumerate(sockets)]
     masks = [[LOW, HIGH][socket] for socket in sockets]
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="error"):
         cards = slurm_cards("closest", masks, SLURM_CPU_BIND_LIST=",".join(hex(1 << core) for core in cores))
     assert sorted(cards) == LOW + HIGH
 
@@ -201,10 +209,10 @@ def test_slurm_tasks_that_are_all_closest_to_every_card_get_one_each():
     assert sorted(slurm_cards("closest", [LOW] * 4, SLURM_CPU_BIND_LIST=cores)) == LOW
 
 
-def test_without_slurms_list_of_cores_a_wrapped_task_is_warned():
-    with pytest.warns(UserWarning, match="--gpus-per-task=1") as caught:
-        assert slurm_cards("closest", [LOW] * 4 + [HIGH] * 4) == LOW + HIGH
-    assert len(caught) == 4
+def test_without_slurms_list_of_cores_a_task_is_never_wrapped_round():
+    assert slurm_cards("closest", [LOW] * 4) == LOW
+    with pytest.raises(DeviceResolutionError, match="beyond .* SLURM_LOCALID=4"):
+        slurm_cards("closest", [LOW] * 4 + [HIGH] * 4)
 
 
 def test_two_ray_groups_on_one_node_get_different_cards():
@@ -226,7 +234,7 @@ def test_a_mask_without_hardware_is_a_cpu_job():
 
 def test_the_reason_holds_what_decided():
     reason = ask({CUDA: "5,3,1", RANK: "1"}).reason
-    assert reason == f"Chose cuda:1 because {RANK}=1 indexes the 3 cuda devices visible with {CUDA}='5,3,1'."
+    assert reason == f"Chose cuda:1 because {RANK}=1, given the 3 cuda device(s) visible with {CUDA}='5,3,1'."
 
 
 @pytest.mark.parametrize(

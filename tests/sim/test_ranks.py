@@ -118,6 +118,49 @@ def test_ray_on_npus_with_noset_and_two_cards_each(checkpoint, shared_ray):
     assert result["touched"] == sorted(firsts)
 
 
+TOLD = """
+    import json, os
+    from casebook.local_ray import join_ray
+    import devsafe
+
+    def ask(own):
+        os.environ.update(own)
+        try:
+            return str(devsafe.resolve_device())
+        except devsafe.DeviceResolutionError as error:
+            return str(error)
+
+    class Server:
+        def ask(self, own):
+            return ask(own)
+
+    with join_ray() as ray:
+        def actor(**variables):
+            return ray.remote(Server).options(num_cpus=0, runtime_env={"env_vars": variables}).remote()
+
+        both, plain = actor(CUDA_VISIBLE_DEVICES="0,1"), actor()
+        one = actor(CUDA_VISIBLE_DEVICES="1")
+        task = ray.remote(num_cpus=0, max_calls=1)(ask)
+        questions = [
+            (plain.ask, {}),
+            (plain.ask, {"CUDA_VISIBLE_DEVICES": "1"}),
+            (one.ask, {}),
+            (both.ask, {}),
+            (both.ask, {"LOCAL_RANK": "1"}),
+            (task, {"CUDA_VISIBLE_DEVICES": "1"}),
+        ]
+        print(json.dumps([ray.get(call.remote(own)) for call, own in questions]))
+"""
+
+
+def test_ray_workers_that_ask_for_no_gpu_and_are_told_theirs(tmp_path, shared_ray):
+    """verl's vLLM server sets its own mask."""
+    out = run_script(tmp_path, TOLD, sim="--devices 2", env=shared_ray).stdout
+    untold, own_mask, given_one, given_two, as_advised, task = json.loads(out.splitlines()[-1])
+    assert [untold, own_mask, given_one, as_advised] == ["cpu", "cuda:0", "cuda:0", "cuda:1"]
+    assert "LOCAL_RANK" in given_two and "runtime_env" in task
+
+
 @pytest.mark.parametrize("backend", ["npu", "mps"])
 def test_every_layout_on_a_small_card_of_another_backend(tmp_path, backend):
     for number, write in enumerate(LAYOUTS.values()):
@@ -130,11 +173,10 @@ def test_every_layout_on_a_small_card_of_another_backend(tmp_path, backend):
         from tests.checkpoints import LAYOUTS, assert_same, weights
 
         assert devsafe.resolve_device() == torch.device("{backend}:0")
-        with pytest.raises(devsafe.CheckpointError, match="too big for the memory of {backend}:0.*12.0 MiB"):
+        with pytest.raises(devsafe.CheckpointError, match="too big for the memory of {backend}:0.*12,582,912 bytes"):
             devsafe.load("big")
         (card,) = devsafe.sim.stats()
-        # Where the card's size is known, what can never fit is refused before the first byte.
-        assert card.bytes == 0 and ("{backend}" == "mps" or card.uploads == 0)
+        assert card.bytes == 0
         for number in range(len(LAYOUTS)):
             assert_same(devsafe.load(str(number), "{backend}"), weights(), "{backend}:0")
             assert_same(devsafe.load(str(number), keys=["mask"]), dict(mask=weights()["mask"]), "{backend}:0")

@@ -1,7 +1,5 @@
 """The library under each vendor's rule. Where the simulator has no such vendor, the rule is imposed on it."""
 
-import json
-
 import pytest
 
 from tests.processes import run_script
@@ -199,36 +197,3 @@ assert len(streams) == 1 and streams[0] not in {*pooled, torch.cuda.default_stre
 assert_same(parcel.open(), x)
 """
     run_script(tmp_path, START + source, sim="")
-
-
-VERL = """
-    import json, os, warnings
-    from casebook.local_ray import join_ray
-    import devsafe
-
-    class Server:
-        def __init__(self, cards):
-            if cards:
-                os.environ["CUDA_VISIBLE_DEVICES"] = cards
-
-        def ask(self):
-            with warnings.catch_warnings(record=True, action="always") as caught:
-                device = devsafe.resolve_device()
-            if not caught:
-                return str(device)
-            assert "env=os.environ" in str(caught[0].message)
-            return f"{device}, or as advised {devsafe.explain_device(env=os.environ).device}"
-
-    with join_ray() as ray:
-        def start(cards, **variables):
-            return ray.remote(Server).options(num_cpus=0, runtime_env={"env_vars": variables}).remote(cards)
-
-        servers = [start("1"), start(None, CUDA_VISIBLE_DEVICES="1"), start(None)]
-        print(json.dumps(ray.get([server.ask.remote() for server in servers])))
-"""
-
-
-def test_a_ray_actor_that_asks_for_no_gpu_and_is_told_its_cards(tmp_path, shared_ray):
-    """As verl's vLLM server is."""
-    out = run_script(tmp_path, VERL, sim="--devices 2", env=shared_ray).stdout
-    assert json.loads(out.splitlines()[-1]) == ["cuda:0", "cpu, or as advised cuda:0", "cpu"]

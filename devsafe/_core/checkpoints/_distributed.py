@@ -2,18 +2,14 @@
 
 import io
 import pickle
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import torch
-
+from devsafe._core._backend import HOST
 from devsafe._core._errors import CheckpointError
 from devsafe._core.batches._move import move
-from devsafe._core.checkpoints._files import FETCH_AGAIN, Format, locate, require_keys
-from devsafe._core.checkpoints._pickles import entries, unpickle
-
-Route = tuple[str | int, ...]
+from devsafe._core.checkpoints._files import File, locate, select
+from devsafe._core.checkpoints._pickles import unpickle
+from devsafe._core.checkpoints._request import Request
 
 
 class _Record:
@@ -34,85 +30,86 @@ class _InertUnpickler(pickle.Unpickler):
 class Distributed:
     """A checkpoint's entries, each under a flat name such as "optimizer.state.0.exp_avg"."""
 
-    format = Format.DISTRIBUTED
-
-    def __init__(self, path: Path, keys: list[str] | None) -> None:
-        try:
-            metadata = _InertUnpickler(io.BytesIO(path.read_bytes())).load()
-        except Exception as error:
-            raise CheckpointError(f"{path} is truncated or damaged ({error!r:.200}). {FETCH_AGAIN}") from None
-        self.path = path
-        self.descriptions = metadata.state_dict_metadata  # by name. A tensor's has its `size`.
+    def __init__(self, file: File, keys: list[str] | None) -> None:
+        self.file = file
+        with file.open() as stream:
+            metadata = _InertUnpickler(stream).load()
+        self.descriptions = metadata.state_dict_metadata
         # The keys and list positions that lead to each entry.
-        self.routes: dict[str, Route] = {name: (name,) for name in self.descriptions}
-        self.routes.update(metadata.planner_data or {})
-        require_keys(keys or (), {route[0] for route in self.routes.values()}, path)
-        wanted = [name for name in self.descriptions if keys is None or self.routes[name][0] in keys]
+        self.routes = metadata.planner_data or {name: (name,) for name in self.descriptions}
+        wanted = select({route[0]: None for route in self.routes.values()}, keys, file)
         # For each wanted entry: the span of a file that holds each piece, by the piece's offsets in the tensor.
-        self.pieces: dict[str, dict[Any, Any]] = {name: {} for name in wanted}
+        self.pieces: dict[str, Any] = {
+            name: {} for name in self.descriptions if self.routes[name][0] in wanted
+        }
+        spans = []
         for index, span in metadata.storage_data.items():
             if index.fqn in self.pieces:
-                offsets = getattr(index, "offset", None)
-                self.pieces[index.fqn][offsets] = span
-        spans = [span for pieces in self.pieces.values() for span in pieces.values()]
-        self.files = locate((span.relative_path for span in spans), path)
+                self.pieces[index.fqn][getattr(index, "offset", None)] = span
+                spans.append(span)
+        self.files = locate({span.relative_path for span in spans}, file)
         self.nbytes = sum(span.length for span in spans)
 
-    def read(
-        self, device: torch.device, skip: tuple[str, ...], advance: Callable[[int], None]
-    ) -> dict[str, Any]:
+    def read(self, request: Request) -> dict[str, Any]:
         loaded: dict[str, Any] = {}
         for name in self.pieces:
             route = self.routes[name]
             # One entry at a time spares the host. It is moved under its keys, because `skip` may name them.
-            value = move(_put({}, route, self._assemble(name, advance)), device, skip=skip)
+            value = move(
+                _put({}, route, self._assemble(name, request)), request.device, skip=request.skip.names
+            )
             for key in route:
                 value = value[key]
             loaded = _put(loaded, route, value)
         _restore_integer_keys(loaded)
         return loaded
 
-    def _assemble(self, name: str, advance: Callable[[int], None]) -> Any:
-        shape = getattr(self.descriptions[name], "size", None)
+    def _assemble(self, name: str, request: Request) -> Any:
         whole = None
         filled = 0
         for offsets, span in self.pieces[name].items():
             piece = self._read_piece(span)
-            advance(span.length)
-            if shape is None or piece.shape == shape:
+            request.advance(span.length)
+            if offsets is None or piece.shape == self.descriptions[name].size:
                 return piece
             if whole is None:
-                whole = piece.new_empty(shape)
-            place = tuple(slice(at, at + size) for at, size in zip(offsets, piece.shape, strict=True))
-            whole[place] = piece
+                whole = piece.new_empty(self.descriptions[name].size)
+            whole[tuple(slice(at, at + size) for at, size in zip(offsets, piece.shape, strict=True))] = piece
             filled += piece.numel()
         if whole is None or filled != whole.numel():
-            raise CheckpointError(f"{self.path} lists only part of {name!r}. Save from all ranks together.")
+            raise CheckpointError(
+                f"{self.file.path} lists only part of {name!r}. Save from all ranks together."
+            )
         return whole
 
     def _read_piece(self, span: Any) -> Any:
-        path = self.files[span.relative_path]
-        with path.open("rb") as file:
-            file.seek(span.offset)
-            content = file.read(span.length)
-        if len(content) < span.length:
-            raise CheckpointError(f"{path} is truncated: it ends before its last piece does. {FETCH_AGAIN}")
-        if not content.startswith(b"PK"):  # A piece is a zip file of its own.
-            raise CheckpointError(f"{path} is not in torch.save's format. Use torch's own dcp.load.")
-        return unpickle(io.BytesIO(content), path, "cpu")
+        file = self.files[span.relative_path]
+        with file.open() as stream:
+            stream.seek(span.offset)
+            content = stream.read(span.length)
+        if len(content) < span.length or not content.startswith(b"PK"):  # A piece is a zip file of its own.
+            raise CheckpointError(
+                f"{file.path} is truncated, or not in torch.save's format. If it is complete, use torch's dcp.load."
+            )
+        return unpickle(io.BytesIO(content), file, HOST)
 
 
-def _restore_integer_keys(loaded: dict[str, Any]) -> None:
+def _restore_integer_keys(value: Any) -> None:
     """The format turns keys into strings, under which optimizers and MultiStepLR silently ignore their state."""
-    for parent, key in entries(loaded):
-        if key == "state" and "param_groups" in parent:
-            numbers = {str(item): item for group in parent["param_groups"] for item in group["params"]}
-            parent[key] = {numbers.get(name, name): state for name, state in parent[key].items()}
-        elif key == "milestones" and "last_epoch" in parent and isinstance(parent[key], dict):
-            parent[key] = {int(epoch): count for epoch, count in parent[key].items()}
+    match value:
+        case {"state": dict(states), "param_groups": list(groups)}:
+            numbers = {str(number): number for group in groups for number in group["params"]}
+            value["state"] = {numbers.get(name, name): state for name, state in states.items()}
+        case {"milestones": dict(milestones), "last_epoch": _}:
+            value["milestones"] = {int(epoch): count for epoch, count in milestones.items()}
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            _restore_integer_keys(item)
 
 
-def _put(container: Any, route: Route, value: Any) -> Any:
+def _put(container: Any, route: tuple[Any, ...], value: Any) -> Any:
     """Store `value` under these keys and list positions, making the dicts and lists on the way."""
     if not route:
         return value

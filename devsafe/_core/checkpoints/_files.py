@@ -1,169 +1,154 @@
-"""Tells what a file is from its content, and finds the files that an index names."""
+"""A checkpoint's files: what each one is, and where the ones that an index names are."""
 
+import contextlib
 import difflib
-import enum
 import json
 import os
 import re
-import sys
-import unicodedata
 import zipfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from io import BufferedReader
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Any
 
 from devsafe._core._errors import CheckpointError
 
-FETCH_AGAIN = "Download or save it again."
-
-
-class Format(enum.Enum):
-    SAFETENSORS = enum.auto()
-    TORCH_ZIP = enum.auto()  # torch.save since torch 1.6
-    TORCH_LEGACY = enum.auto()  # torch.save before that
-    DISTRIBUTED = enum.auto()  # the .metadata of a torch.distributed.checkpoint
-    INDEX = enum.auto()  # JSON that names each key's shard
-
-
-# Both tables are matched, in order, against a file's `_head`.
-_SIGNATURES = {
+# Matched in order against a file's first bytes.
+_FORMATS = {
     # The header's length as 8 little-endian bytes, then the header's opening brace.
-    Format.SAFETENSORS: rb".{5}\0\0\0\{",
-    # TorchScript has a data.pkl too, but only it has a constants.pkl.
-    Format.TORCH_ZIP: rb"zip:(?!.*/constants\.pkl).*/data\.pkl",
-    # torch's magic number, as binary and as text pickles spell it.
-    Format.TORCH_LEGACY: rb".*(\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19|L119547037146038801333356L)",
+    "safetensors": rb".{5}\0\0\0\{",
+    # A zip file, or the magic number from before torch 1.6, as binary and as text pickles spell it.
+    "torch.save": rb"PK\x03\x04|.*(\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19|L119547037146038801333356L)",
     # A pickle whose first class comes from that package.
-    Format.DISTRIBUTED: rb"\x80.*torch\.distributed\.checkpoint",
-    # After any byte-order mark: JSON, or a comment or code fence, for which the JSON parser has the better error.
-    Format.INDEX: rb"[\s\0\xef\xbb\xbf\xfe\xff]*([{[]|//|```)",
+    "distributed": rb"\x80.*torch\.distributed\.checkpoint",
+    # A JSON object, after any byte-order mark.
+    "index": rb"[\s\0\xef\xbb\xbf\xfe\xff]*\{",
 }
-_REFUSALS = {
-    rb".{0,20}version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull` in its folder.",
-    rb"zip:.*/constants\.pkl": "a TorchScript program. Read it with torch.jit.load(path).",
-    rb"zip:.*/archive_format": "an exported program. Read it with torch.export.load(path).",
-    rb"zip:.*\.npy|\x93NUMPY": "NumPy's npy or npz format. Read it with numpy.load(path).",
-    rb"zip:|\x1f\x8b": "a zip or gzip archive. Unpack it first.",
-    rb"GGUF": "a GGUF file. Read it with the gguf package.",
-    rb"\x89HDF": "an HDF5 file. Read it with Keras or h5py.",
-    # A pickle that is long enough to have shown torch's magic number, or that reaches its closing ".".
-    rb"\x80[\2-\5](.{24}|.*\.\Z)": "a plain pickle, not a torch.save file. If you trust it, use pickle.load.",
-    rb"\Z": f"truncated: it is empty. {FETCH_AGAIN}",
-    # It ends within torch's magic number, or within the length of a safetensors header.
-    rb"(\x80.{0,25}|.{0,4}\0{0,4})\Z": f"truncated. {FETCH_AGAIN}",
-}
+# Far more than any index has. A data set in JSON Lines starts as an index does, and may not fit in memory.
+_INDEX_BYTES = 2**27
 
 
-class Shard(NamedTuple):
-    """One file, and what to take from it."""
+class File:
+    """A file as it was when the load began. Its links are followed then, and never again."""
 
-    path: Path
-    format: Format
-    keys: list[str] | None  # None means everything
-    nbytes: int  # what will be read, or the file's size where that is not known
+    def __init__(self, path: Path) -> None:
+        self.path = (
+            path.parent.resolve() / path.name
+        )  # for messages, since a link's target may be named by a hash
+        self.target = self.path.resolve()
+        if not self.target.is_file():
+            raise CheckpointError(
+                f"{path} does not exist, is a link to a missing file, or is not a regular file. "
+                "Pass a local checkpoint file, index or folder."
+            )
+        self.status = self.target.stat()
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[BufferedReader]:
+        """Raises at the end if what was read is not that file any more."""
+        with self.target.open("rb") as stream:
+            yield stream
+            if _version(os.fstat(stream.fileno())) != _version(self.status):
+                raise CheckpointError(
+                    f"{self.path} changed while it was being loaded. Load it again once it is written. "
+                    "Saving each checkpoint under a new name prevents this."
+                )
 
 
-def identify(path: Path) -> Format:
-    if path.suffix == ".distcp":
-        raise CheckpointError(f"{path} is one part of a torch.distributed.checkpoint. Pass its folder.")
-    head = _head(path)
-    for format, pattern in _SIGNATURES.items():
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def identify(file: File) -> str:
+    if file.path.suffix == ".distcp":  # It would pass for a torch.save file.
+        raise CheckpointError(f"{file.path} is one part of a distributed checkpoint. Pass its folder.")
+    with file.open() as stream:
+        head = stream.read(128)
+        if head.startswith(b"PK\3\4") and not zipfile.is_zipfile(stream):
+            raise CheckpointError(f"{file.path} is truncated. Download or save it again.")
+    for name, pattern in _FORMATS.items():
         if re.match(pattern, head, re.DOTALL):
-            return format
-    for pattern, refusal in _REFUSALS.items():
-        if re.match(pattern, head, re.DOTALL):
-            raise CheckpointError(f"{path} is {refusal}")
+            return name
     raise CheckpointError(
-        f"{path} has {path.stat().st_size:,} bytes and starts with {head[:16]!r}, unlike safetensors or torch.save. "
-        "Read it with the library that wrote it, or check what the download fetched."
+        f"{file.path} is not a safetensors file, a torch.save file or a JSON index: it starts with {head[:32]!r}. "
+        "Check that it is not truncated, and run `git lfs pull` if it is a Git LFS pointer. "
+        "Read any other format with the library that wrote it."
     )
 
 
-def _head(path: Path) -> bytes:
-    """The file's first bytes. For a zip file, "zip:" and the names of its members."""
-    fix = "Pass a local checkpoint file, index or folder."
-    try:
-        with path.open("rb") as file:
-            head = file.read(128)
-            if head.startswith(b"PK\3\4"):
-                return f"zip:{zipfile.ZipFile(file).namelist()}".encode()
-            return head
-    except zipfile.BadZipFile:
-        raise CheckpointError(f"{path} is truncated: its end is missing. {FETCH_AGAIN}") from None
-    except FileNotFoundError:
-        raise CheckpointError(f"{path} does not exist, or is a link to a missing file. {fix}") from None
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"{path} cannot be opened ({error}). {fix}") from None
-
-
-def read_index(path: Path) -> dict[str, str]:
+def read_index(file: File) -> dict[str, str]:
     """The name of each key's shard."""
-    try:
-        # Given bytes, json detects a byte-order mark and UTF-16.
-        index = json.loads(path.read_bytes(), object_pairs_hook=_without_conflicts)
-    except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is truncated or not a valid index: {error}. {FETCH_AGAIN}") from None
+    with file.open() as stream:
+        try:
+            index = json.loads(stream.read(_INDEX_BYTES), object_pairs_hook=_without_conflicts)
+        except ValueError as error:
+            raise CheckpointError(
+                f"{file.path} is truncated or not a valid index: {error}. Pass a complete .index.json file."
+            ) from None
     match index:
         case {"weight_map": dict(homes)} if set(map(type, homes.values())) == {str}:
             return homes
     raise CheckpointError(
-        f'{path} is not a checkpoint index: it has no "weight_map" from keys to file names. '
+        f'{file.path} is not a checkpoint index: it has no "weight_map" from keys to file names. '
         "Pass the .index.json file or its folder."
     )
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    merged = dict(pairs)
+    merged: dict[str, Any] = {}
     for key, value in pairs:
-        if merged[key] is not value and merged[key] != value:
-            raise ValueError(f"{key!r} is given twice, as {value!r} and {merged[key]!r}")
+        if key in merged and merged[key] != value:
+            raise ValueError(f"{key!r} is given twice")
+        merged[key] = value
     return merged
 
 
-def locate(names: Iterable[str], index: Path) -> dict[str, Path]:
-    """The file for each of these names from an index. All must be there."""
-    files = {}
-    missing = []
-    for name in dict.fromkeys(names):
-        if file := _find_beside(index, name):
-            files[name] = file
-        else:
-            missing.append(name)
+def locate(names: Collection[str], index: File) -> dict[str, File]:
+    """The file for each of these names from an index."""
+    # The Hugging Face cache has the shards beside the link to the index. A `latest` link has them beside its target.
+    files = _beside(index.path, names)
+    others = _beside(index.target, names)
+    if any(name in files and files[name].target != other.target for name, other in others.items()):
+        raise CheckpointError(
+            f"{index.path} is a link to {index.target}, and there are different shards beside each. "
+            "Pass the index that it points to, or replace the link with a copy."
+        )
+    files = files or others
+    missing = [name for name in names if name not in files]
     if missing:
-        fix = "Download them again, or put them beside it."
-        if sys.getfilesystemencoding() != "utf-8" and not missing[0].isascii():
-            fix = "This locale cannot spell them: set PYTHONUTF8=1."
-        raise CheckpointError(f"{index} names shards that are missing: {some(missing)}. {fix}")
+        raise CheckpointError(
+            f"{index.path} names shards that are missing: {some(missing)}. Download them, or put them beside it."
+        )
     return files
 
 
-def _find_beside(index: Path, name: str) -> Path | None:
-    # Judged by name, not by where links lead: the Hugging Face cache links every shard to another folder.
-    # A Windows path understands both separators, and drive letters.
-    relative = PureWindowsPath(name)
-    if relative.anchor or ".." in relative.parts:
-        raise CheckpointError(f"{index} points outside its folder, to {name!r}. Keep shards beside it.")
-    name = relative.as_posix()
-    # A copy through macOS can change how an accent is encoded.
-    for spelling in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
-        if os.path.isfile(index.parent / spelling):
-            return index.parent / spelling
-    return None
+def _beside(index: Path, names: Iterable[str]) -> dict[str, File]:
+    files = {}
+    for name in names:
+        relative = PureWindowsPath(name)  # It understands both separators, and drive letters.
+        if relative.anchor or ".." in relative.parts:
+            raise CheckpointError(f"{index} points outside its folder, to {name!r}. Keep shards beside it.")
+        path = index.parent / relative.as_posix()
+        if path.is_file():
+            files[name] = File(path)
+    return files
 
 
-def require_keys(keys: Iterable[str], present: Collection[Any], path: Path) -> None:
-    unknown = [key for key in keys if key not in present]
-    if not unknown:
-        return
-    names = [str(key) for key in present]
-    closest = difflib.get_close_matches(str(unknown[0]), names)
-    if closest:
-        raise CheckpointError(f"{path} has no key {some(unknown)}. Did you mean {some(closest)}?")
-    raise CheckpointError(f"{path} has no key {some(unknown)}. It has {some(names)}.")
+def select(entries: dict[Any, Any], keys: list[str] | None, file: File) -> dict[Any, Any]:
+    """The entries under `keys`. None means all."""
+    if keys is None:
+        return entries
+    for key in keys:
+        if key not in entries:
+            closest = difflib.get_close_matches(str(key), list(map(str, entries)), cutoff=0)
+            raise CheckpointError(
+                f"{file.path} has no key {key!r}. The closest that it has: {some(closest)}."
+            )
+    return {key: entries[key] for key in keys}
 
 
 def some(names: list[str]) -> str:
     """The first few names, for a message."""
-    if len(names) > 5:
-        return f"{some(names[:5])} and {len(names) - 5:,} more"
-    return ", ".join(map(repr, names)) or "nothing"
+    if len(names) > 20:
+        return f"{names[:20]} and {len(names) - 20:,} more"
+    return str(names)

@@ -1,114 +1,63 @@
-"""Reads one safetensors file."""
+"""Reads one safetensors file into memory that the tensors own."""
 
-import json
-import sys
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors
 import torch
-from packaging.version import Version
 
-from devsafe._core._backend import HOST, is_card, lacks
-from devsafe._core._errors import CheckpointError, MissingDtypeError
-from devsafe._core.batches._patterns import Patterns
-from devsafe._core.checkpoints._files import FETCH_AGAIN, Shard
-from devsafe._core.checkpoints._read_ahead import read_into
+from devsafe._core._backend import HOST, is_card
+from devsafe._core._errors import CheckpointError
+from devsafe._core.batches._move import move
+from devsafe._core.checkpoints._files import File, select
+from devsafe._core.checkpoints._read_ahead import fill, upload
+from devsafe._core.checkpoints._request import Request
 
-Advance = Callable[[int], None]
-
-# A resumed run saves over the file that it has loaded. Before 0.8, `save_file` rewrites it in place, which would
-# change tensors that still map it. Windows refuses to replace a mapped file at all.
-_CAN_KEEP_MAPPING = Version(safetensors.__version__) >= Version("0.8") and sys.platform != "win32"
+# Up to this size a tensor is read on the host, so that `move` can send many in one copy.
+_SMALL_BYTES = 256 * 2**10
 
 
-class Entry(NamedTuple):
-    """What the header says of a tensor."""
+class Safetensors:
+    def __init__(self, file: File, keys: list[str] | None) -> None:
+        self.file = file
+        try:
+            self.entries = select(_entries(file), keys, file)
+        except safetensors.SafetensorError as error:
+            raise CheckpointError(
+                f"safetensors cannot read {file.path}: {error}. Check that it is not truncated. "
+                "For an unknown dtype, upgrade safetensors and torch."
+            ) from None
+        self.nbytes = sum(nbytes for _, _, nbytes, _ in self.entries.values())
 
-    form: tuple[Any, ...]  # its dtype and shape, in safetensors' terms
-    start: int  # in the file
-    nbytes: int
-
-
-def read(
-    shard: Shard, device: torch.device, skip: Patterns, advance: Advance | None
-) -> dict[str, torch.Tensor]:
-    """The shard's tensors, in the file's order. `advance` is given the bytes that have arrived since."""
-    try:
-        with safetensors.safe_open(shard.path, framework="pt") as mapped:
-            keys = mapped.offset_keys()
-            if shard.keys is not None:
-                wanted = set(shard.keys)
-                keys = [key for key in keys if key in wanted]
-            if is_card(device):
-                return _read_to_card(shard.path, mapped, keys, device, skip, advance)
-            tensors = {}
-            for key in keys:
-                if device.type == "meta" and not skip.enter(key).matched:
-                    tensors[key] = _take(mapped, key, device, advance)
+    def read(self, request: Request) -> dict[str, Any]:
+        device, skip = request.device, request.skip
+        tensors = {}
+        large = {}  # by where they start in the file
+        with self.file.open() as stream:
+            for key, (shape, dtype, nbytes, start) in self.entries.items():
+                if nbytes > _SMALL_BYTES and device != HOST and not skip.enter(key).matched:
+                    tensors[key] = large[start] = torch.empty(shape, dtype=dtype, device=device)
                 else:
-                    tensors[key] = _take(mapped, key, HOST, advance)
-            return tensors
-    except safetensors.SafetensorError as error:
-        header(shard.path)  # Raises a more exact error for a truncated file.
-        fix = "For an unknown dtype, upgrade safetensors and torch. Otherwise, get a fresh copy."
-        raise CheckpointError(f"{shard.path} is complete, but cannot be read: {error}. {fix}") from None
+                    tensors[key] = torch.empty(shape, dtype=dtype, device=HOST)
+                    fill(stream, start, tensors[key])
+                    request.advance(nbytes)
+        if large and is_card(device):
+            upload(self.file, large, request)
+        return move(tensors, device, skip=skip.names)
 
 
-def _take(mapped: Any, key: str, device: torch.device, advance: Advance | None) -> torch.Tensor:
-    """`device` is the host or meta."""
-    tensor = mapped.get_tensor(key)
-    if device is not HOST or not _CAN_KEEP_MAPPING:
-        tensor = tensor.to(device, copy=True)
-    if advance:
-        advance(tensor.nbytes)
-    return tensor
-
-
-def _read_to_card(
-    path: Path, mapped: Any, keys: list[str], card: torch.device, skip: Patterns, advance: Advance | None
-) -> dict[str, torch.Tensor]:
-    entries = header(path)
-    tensors = {}
-    # A mapped tensor of each form shows its dtype and shape in torch's terms.
-    examples: dict[tuple[Any, ...], torch.Tensor] = {}
-    unread: dict[int, torch.Tensor] = {}  # by where they start in the file
-    for key in keys:
-        if skip.enter(key).matched:
-            tensors[key] = _take(mapped, key, HOST, advance)
-            continue
-        entry = entries[key]
-        if entry.form not in examples:
-            examples[entry.form] = mapped.get_tensor(key)
-            if lacks(card, dtype := examples[entry.form].dtype):
-                raise MissingDtypeError(f"{key!r} has {dtype}.")
-        tensors[key] = torch.empty_like(examples[entry.form], device=card)
-        if entry.nbytes:
-            unread[entry.start] = tensors[key]
-    read_into(path, unread, advance)
-    return tensors
-
-
-def header(path: Path) -> dict[str, Entry]:
-    """Raises if the file is too short to hold what it lists."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        data_start = 8 + header_size
-        if size < data_start:
-            raise CheckpointError(f"{path} is truncated: it ends inside its header. {FETCH_AGAIN}")
-        text = file.read(min(header_size, 100_000_000))  # safetensors allows no header above 100 MB.
+def _entries(file: File) -> dict[str, tuple[Any, ...]]:
+    """Each tensor's shape, dtype, bytes and offset, in the file's order."""
     entries = {}
-    try:
-        for key, fields in json.loads(text).items():
-            if key != "__metadata__":
-                start, end = fields["data_offsets"]
-                form = (fields["dtype"], *fields["shape"])
-                entries[key] = Entry(form, data_start + start, int(end - start))
-    except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
-        raise CheckpointError(f"{path} has a damaged header ({error!r:.200}). {FETCH_AGAIN}") from None
-    expected = data_start + sum(entry.nbytes for entry in entries.values())
-    if size < expected:
-        raise CheckpointError(f"{path} is truncated: it has {size:,} of {expected:,} bytes. {FETCH_AGAIN}")
+    forms = {}  # Mapping a tensor is slow, so one stands for all that have its dtype and shape.
+    with file.open() as stream, safetensors.safe_open(file.target, "pt") as mapped:
+        # safetensors has checked that the tensors follow the header with no gap.
+        start = 8 + int.from_bytes(stream.read(8), "little")
+        for key in mapped.offset_keys():
+            described = mapped.get_slice(key)
+            form = (described.get_dtype(), *described.get_shape())
+            if form not in forms:
+                example = mapped.get_tensor(key)
+                forms[form] = (example.shape, example.dtype, example.nbytes)
+            entries[key] = (*forms[form], start)
+            start += forms[form][2]
     return entries

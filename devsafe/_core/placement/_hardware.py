@@ -9,7 +9,7 @@ import sys
 import torch
 
 from devsafe._core._errors import DeviceResolutionError
-from devsafe._core.placement import _masks, _ray
+from devsafe._core.placement import _masks
 
 
 def backend() -> str:
@@ -17,7 +17,7 @@ def backend() -> str:
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None:
         return "cpu"
-    if accelerator.type == "cuda" and torch.version.hip:
+    if torch.version.hip:
         return "rocm"
     return accelerator.type
 
@@ -27,46 +27,24 @@ def device_type(backend: str) -> str:
     return backend.replace("rocm", "cuda")
 
 
-def physical_count(backend: str, stated: int | None = None) -> int:
-    """How many devices the driver has before any mask, unless the caller has stated that."""
-    if stated is not None:
-        return stated
-    if _masks.masks(backend, os.environ) or _started_count(backend) is not None:
-        return _count_in_child(backend, ())
-    return _count(backend)
-
-
 def visible(backend: str) -> list[str]:
     """The visible list of this process, checked against what torch counts."""
-    env = dict(os.environ)
-    in_force = tuple(_masks.masks(backend, env).items())
-    started = _started_count(backend)
-    if started is None and _masks.hidden_on_purpose(backend, env):
-        return []
-    named = _masks.visible(backend, env, _masks.UNLIMITED)
-    if started is None and named and named[0].startswith("MIG-"):
-        if len(named) == 1:
-            return named
-        # torch would start the driver to count MIG instances.
-        return named[: _count_in_child(backend, in_force)]
-    count = started
+    named = _masks.visible(backend, os.environ, _masks.UNLIMITED)
+    count = _started_count(backend)
     if count is None:
+        # torch would start the driver to count MIG instances.
+        if _masks.hidden_on_purpose(backend, os.environ) or "MIG-" in "".join(named):
+            return named
         count = _count(backend)
-    # What a mask leaves can depend on which of its entries exist.
-    if count > len(named) or (backend == "xpu" and in_force and count < len(named)):
-        named = _masks.visible(backend, env, physical_count(backend))
-    if count == len(named):
-        return named
-    if not in_force or backend == "xpu":
-        # Tiles, integrated GPUs and the selector's grammar make Intel's count differ from its mask.
+    if count <= len(named):
+        return named[:count]  # The list ends at the first entry that does not exist.
+    if backend == "xpu":  # A GPU's tiles may count as devices.
         return _masks.visible(backend, {}, count)
-    if started is not None and (count > len(named) or count != _count_in_child(backend, in_force)):
-        raise DeviceResolutionError(
-            f"{_masks.describe(backend, env)} was set too late: the driver had already started, "
-            f"and this process still sees {count} device(s). Set the mask before Python starts, or before "
-            "the first import or call that touches the accelerator (is_available() does)."
-        )
-    return named[:count]  # The list ends at the first entry that does not exist.
+    raise DeviceResolutionError(
+        f"{_masks.describe(backend, os.environ)} was set too late, or is mistyped: this process sees {count} "
+        "device(s). Set the mask before Python starts, or before the first import or call that touches the "
+        "accelerator (is_available() does)."
+    )
 
 
 def _count(backend: str) -> int:
@@ -95,26 +73,17 @@ def _started_count(backend: str) -> int | None:
 
 
 @functools.cache
-def _count_in_child(backend: str, masks: tuple[tuple[str, str], ...]) -> int:
-    """Ask a fresh process, since a driver reads its mask only once. Slow, so only for doubtful masks."""
-    env = {name: value for name, value in os.environ.items() if name not in _masks.VARIABLES.get(backend, ())}
-    command = [sys.executable, "-P", "-c", "import torch; print('\\n', torch.accelerator.device_count())"]
-    try:
-        child = subprocess.run(command, env=env | dict(masks), capture_output=True, timeout=120, check=True)
-        return int(child.stdout.split()[-1])
-    except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
-        mask = _masks.describe(backend, os.environ)
-        raise DeviceResolutionError(
-            f"Could not count this machine's devices to check {mask}: {error}"
-        ) from error
-
-
-def ray_ids(backend: str) -> list[str] | None:
-    """The devices that Ray gave this worker. None outside a worker, and in an actor that has named its own."""
-    ids = _ray.assigned_ids(backend)
-    if ids == [] and _ray.actor_has_set_its_mask(backend):
-        return None
-    return ids
+def physical_count(backend: str, stated: int | None) -> int:
+    """How many devices the driver has before any mask. Under one, only a fresh process can count them."""
+    if stated is not None:
+        return stated
+    if not _masks.masks(backend, os.environ):
+        return _count(backend)
+    env = {name: value for name, value in os.environ.items() if name not in _masks.VARIABLES[backend]}
+    program = "import torch; print('\\n', torch.accelerator.device_count())"
+    return int(
+        subprocess.check_output([sys.executable, "-P", "-c", program], env=env, timeout=120).split()[-1]
+    )
 
 
 def current_index(backend: str) -> int | None:

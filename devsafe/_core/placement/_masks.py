@@ -1,34 +1,21 @@
 """Which devices a mask, such as CUDA_VISIBLE_DEVICES, leaves visible by each vendor's own rules."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import takewhile
 
 Env = Mapping[str, str]
 UNLIMITED = 1024  # More devices than any machine has: stands in for a count that is not known.
 
-# Any mask that names a device, as opposed to one such as "all".
-_NAMES_A_DEVICE = re.compile(r"\d|GPU-|MIG-")
-# A mask for one device: "3" or a UUID, perhaps ended by "," or ",-1". Intel's: "3", "1.1" or "level_zero:3".
+# A mask for one device: "3" or a UUID, perhaps ended by "," or ",-1". Intel's: "1.1", "level_zero:3", "*:gpu".
 _ONE_DEVICE = re.compile(r"(\+?\d+|(GPU|MIG)-[\w/-]+)(,|,-1)?")
-_ONE_INTEL_DEVICE = re.compile(r"([a-z_*]+:)?\d+(\.\d)*,?")
+_ONE_INTEL_DEVICE = re.compile(r"([a-z_*]+:)?(\d+(\.\d)*|gpu|\*),?")
 # The number that an entry starts with, as C's strtol reads it, unless it names a tile as "0.1" does.
 _LEADING_NUMBER = re.compile(r"\s*\+?0*([0-9]{1,9})(?![0-9]|\.[0-9])")
 # Intel's "1" for a card, or "0.1" for tile 1 of card 0.
 _CARD_OR_TILE = re.compile(r"[0-9]+(\.[0-9]{1,9})*")
 # A oneAPI selector that only lists numbers, such as "level_zero:0,2".
 _PLAIN_SELECTOR = re.compile(r"(?:level_zero|\*):([0-9]+(?:,[0-9]+)*)")
-
-# How a mask can leave nothing.
-_RULES = {
-    "cuda": "a repeated entry hides every device, and the list ends at the first entry that does not exist",
-    "rocm": "ROCR_VISIBLE_DEVICES filters first, and the HIP or CUDA variable counts what it leaves from 0",
-    "npu": "entries must exist, in ascending order and without repeats",
-}
-
-
-def rule(backend: str) -> str:
-    return _RULES.get(backend, "entries must name devices that exist")
 
 
 def masks(backend: str, env: Env) -> dict[str, str]:
@@ -51,7 +38,7 @@ def lists_several(backend: str, env: Env) -> bool:
     one_device = _ONE_DEVICE
     if backend == "xpu":
         one_device = _ONE_INTEL_DEVICE
-    lists = [mask.strip() for mask in masks(backend, env).values() if _NAMES_A_DEVICE.search(mask)]
+    lists = [mask.strip() for mask in masks(backend, env).values()]
     return bool(lists) and not any(map(one_device.fullmatch, lists))
 
 
@@ -80,7 +67,7 @@ def _cuda(mask: str, devices: list[str]) -> list[str]:
     if prefix in ("GPU-", "MIG-"):
         entries = list(takewhile(lambda entry: entry.startswith(prefix), mask.split(",")))
         found = entries[: len(devices)]
-        if prefix == "MIG-" and devices:  # One card can hold several MIG instances.
+        if prefix == "MIG-" and devices:  # One GPU can hold several MIG instances.
             found = entries
     else:
         numbers = [canonical(entry.split(".")[0]) for entry in mask.split(",")]
@@ -119,8 +106,8 @@ def _level_zero(mask: str, devices: list[str]) -> list[str]:
     return sorted(found, key=lambda entry: [int(part) for part in entry.split(".")])
 
 
-def _oneapi(selector: str, devices: list[str]) -> list[str]:
-    plain = _PLAIN_SELECTOR.fullmatch(selector.strip())
+def _oneapi(mask: str, devices: list[str]) -> list[str]:
+    plain = _PLAIN_SELECTOR.fullmatch(mask.strip())
     if plain is None:  # For the rest of the grammar, the runtime's own count decides.
         return devices
     return [device for index, device in enumerate(devices) if str(index) in plain[1].split(",")]
@@ -132,7 +119,7 @@ def _gaudi(mask: str, devices: list[str]) -> list[str]:
 
 
 # Each backend's variables in the order that they filter, with the function that reads each.
-VARIABLES: dict[str, dict[str, Callable[[str, list[str]], list[str]]]] = {
+VARIABLES = {
     "cuda": {"CUDA_VISIBLE_DEVICES": _cuda},
     "rocm": {"ROCR_VISIBLE_DEVICES": _rocr, "HIP_VISIBLE_DEVICES": _hip, "CUDA_VISIBLE_DEVICES": _hip},
     "npu": {"ASCEND_RT_VISIBLE_DEVICES": _ascend},

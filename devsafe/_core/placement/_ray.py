@@ -4,23 +4,25 @@ import os
 import sys
 from typing import Any
 
+from devsafe._core._errors import DeviceResolutionError
 from devsafe._core.placement import _masks
 
-# The mask that Ray reads and writes for each backend.
-_VARIABLES = {
-    "cuda": "CUDA_VISIBLE_DEVICES",
-    "rocm": "HIP_VISIBLE_DEVICES",
-    "npu": "ASCEND_RT_VISIBLE_DEVICES",
-    "xpu": "ZE_AFFINITY_MASK",
-    "hpu": "HABANA_VISIBLE_MODULES",
-    "mlu": "CN_VISIBLE_DEVICES",
+# The resource and the mask that Ray has for each backend.
+_NAMES = {
+    "cuda": ("GPU", "CUDA_VISIBLE_DEVICES"),
+    "rocm": ("GPU", "HIP_VISIBLE_DEVICES"),
+    "xpu": ("GPU", "ZE_AFFINITY_MASK"),
+    "mps": ("GPU", ""),
+    "npu": ("NPU", "ASCEND_RT_VISIBLE_DEVICES"),
+    "hpu": ("HPU", "HABANA_VISIBLE_MODULES"),
+    "mlu": ("MLU", "CN_VISIBLE_DEVICES"),
 }
 
 
-def _context() -> Any:
+def _context(backend: str) -> Any:
     """None outside a worker: a driver is assigned nothing."""
-    ray = sys.modules.get("ray")
-    if ray is None or not hasattr(ray, "is_initialized") or not ray.is_initialized():
+    ray: Any = sys.modules.get("ray")
+    if backend not in _NAMES or not hasattr(ray, "is_initialized") or not ray.is_initialized():
         return None
     context = ray.get_runtime_context()
     if getattr(context.worker, "mode", None) != ray.WORKER_MODE:
@@ -28,47 +30,32 @@ def _context() -> Any:
     return context
 
 
-def _resource(backend: str) -> str:
-    if backend in ("cuda", "rocm", "xpu", "mps"):
-        return "GPU"
-    return backend.upper()
+def has_given_mask(backend: str) -> bool:
+    """Whether the mask came through `runtime_env`. Many workers may have been given the same."""
+    context = _context(backend)
+    if context is None:
+        return False
+    variable = _NAMES[backend][1]
+    return context.runtime_env.get("env_vars", {}).get(variable) == os.environ.get(variable, "")
 
 
 def assigned_ids(backend: str) -> list[str] | None:
-    """The devices that Ray gave this worker. None outside a worker."""
-    context = _context()
+    """The devices that Ray gave this worker. None outside a worker, or if the program has named them instead."""
+    context = _context(backend)
     if context is None:
         return None
-    return context.get_accelerator_ids().get(_resource(backend))
-
-
-def _mask(backend: str) -> str | None:
-    """The value of Ray's variable, if it names any device."""
-    if _masks.hidden_on_purpose(backend, os.environ):
+    resource, variable = _NAMES[backend]
+    ids = context.get_accelerator_ids().get(resource)
+    if ids != [] or variable not in os.environ or _masks.hidden_on_purpose(backend, os.environ):
+        return ids
+    if has_given_mask(backend):
         return None
-    return os.environ.get(_VARIABLES.get(backend, ""))
-
-
-def _has_changed(backend: str, mask: str) -> bool:
-    at_start = getattr(_context().worker, "original_visible_accelerator_ids", {})
-    now = mask.split(",")
-    return at_start.get(_resource(backend), now) != now
-
-
-def actor_has_set_its_mask(backend: str) -> bool:
-    """Whether it has named its devices itself, as verl's vLLM server does. A task may see an earlier task's."""
-    mask = _mask(backend)
-    return mask is not None and _has_changed(backend, mask) and _context().get_actor_id() is not None
-
-
-def mask_that_may_be_meant(backend: str) -> str | None:
-    """A mask, in words, if there are signs that the program and not Ray decides this worker's devices."""
-    mask = _mask(backend)
-    if mask is None:
-        return None
-    variable = _VARIABLES[backend]
-    is_given = variable in _context().runtime_env.get("env_vars", {})
-    ray_stands_back = os.environ.get(f"RAY_EXPERIMENTAL_NOSET_{variable}", "").lower() in ("1", "true")
-    if is_given or ray_stands_back or _has_changed(backend, mask):
-        return f"{variable}={mask!r}"
-    return None
+    mask = os.environ[variable].split(",")
+    if getattr(context.worker, "original_visible_accelerator_ids", {}).get(resource, mask) == mask:
+        return ids  # The mask is only the node's.
+    if context.get_actor_id() is None:
+        raise DeviceResolutionError(
+            f"Ray assigned no accelerator to this task, and {variable} was changed by it or by an earlier task in "
+            "the same process. Ask Ray for the GPU with num_gpus=, or give the mask through runtime_env."
+        )
+    return None  # An actor has set its own, as verl's vLLM server does.

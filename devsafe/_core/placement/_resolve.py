@@ -1,29 +1,19 @@
-"""Which device is mine? Ray's assignment, else this process's rank on its node, within the visible devices."""
+"""Which device is mine? What Ray, the launcher or the process's own `set_device` said."""
 
 import os
 import re
+import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
 
-from devsafe._core._errors import DeviceResolutionError, warn
+from devsafe._core._backend import cards_in_use
+from devsafe._core._errors import DeviceResolutionError
 from devsafe._core.placement import _hardware, _masks, _ray, _slurm
-from devsafe._core.placement._job import Job
-from devsafe._core.placement._masks import Env
+from devsafe._core.placement._job import Job, rank_variable
 
-# Innermost launcher first: a worker also inherits the stale ranks of the launchers around it.
-RANK_VARIABLES = (
-    "LOCAL_RANK",
-    "OMPI_COMM_WORLD_LOCAL_RANK",
-    "MV2_COMM_WORLD_LOCAL_RANK",
-    "MVP_COMM_WORLD_LOCAL_RANK",
-    "MPI_LOCALRANKID",
-    "PALS_LOCAL_RANKID",
-    "PMI_LOCAL_RANK",
-    "SLURM_LOCALID",
-)
-_SET_LOCAL_RANK = 'In each process, set os.environ["LOCAL_RANK"] to its number on its node'
+Answer = tuple[int, str]  # an index, and why
 
 
 @dataclass(frozen=True)
@@ -34,40 +24,18 @@ class DeviceChoice:
     reason: str
 
 
-@dataclass(frozen=True)
-class _Visible:
-    """The devices that a worker sees."""
-
-    backend: str
-    entries: list[str]  # as its mask names them, in torch's index order
-    mask: str  # in words
-
-    def __str__(self) -> str:
-        if len(self.entries) == 1:
-            return f"the 1 {self.backend} device visible with {self.mask}"
-        return f"the {len(self.entries)} {self.backend} devices visible with {self.mask}"
-
-    def choose(self, index: int, why: str) -> DeviceChoice:
-        kind = _hardware.device_type(self.backend)
-        try:
-            device = torch.device(kind, index)
-        except RuntimeError:
-            # Until the vendor's plug-in is imported, torch knows its devices only by this name.
-            device = torch.device("privateuseone", index)
-        return DeviceChoice(device, f"Chose {kind}:{index} because {why}.")
-
-    def guess(self, index: int, why: str, advice: str) -> DeviceChoice:
-        """An answer that is right for some jobs and puts two ranks on one device in others."""
-        choice = self.choose(index, why)
-        warn(f"{choice.reason} Other processes may get the same device. {advice}.")
-        return choice
-
-
 def resolve_device() -> torch.device:
-    """The device that this process should use: indexed, unless it is the CPU.
+    """The device that Ray, the launcher or this process's own `set_device` said. Nothing is selected or started.
 
-    Nothing is selected or initialised. The answer is the same in every thread, except that a rank which no
-    launcher gave a local rank follows the GPU that the calling thread has selected with `set_device`.
+    Returns:
+        An indexed device such as cuda:2, or the CPU. A lone process that has selected nothing gets the first GPU.
+
+    Raises:
+        DeviceResolutionError: the variables conflict, or nothing says which GPU is meant and another process could
+            get the same one. The message says what to set.
+
+    Example:
+        model.to(devsafe.resolve_device())
     """
     return explain_device().device
 
@@ -81,36 +49,60 @@ def explain_device(
 ) -> DeviceChoice:
     """What `resolve_device` answers, and why. The keywords ask about another worker.
 
-    env: its environment. backend: "cuda", "rocm", "npu", "xpu", "mps", "cpu" and so on.
-    physical_count: the devices on its machine, before any mask. ray_ids: what Ray assigned to it.
+    Args:
+        env: its environment.
+        backend: "cuda", "rocm", "npu", "xpu", "mps", "cpu" and so on.
+        physical_count: the devices on its machine, before any mask.
+        ray_ids: what Ray assigned to it.
+
+    Returns:
+        The device, and the reason as one sentence.
+
+    Raises:
+        DeviceResolutionError: as from `resolve_device`, or for a keyword that makes no sense.
     """
     backend = _checked_backend(backend, physical_count, ray_ids)
     if backend == "cpu":
         return _cpu("torch has no accelerator backend")
     if env is None and ray_ids is None:
-        ray_ids = _hardware.ray_ids(backend)
-        if ray_ids == [] and (mask := _ray.mask_that_may_be_meant(backend)):
-            warn(
-                f"Chose cpu because Ray assigned no accelerator to this worker, though it has {mask}. If those "
-                "devices are meant for it, call devsafe.explain_device(env=os.environ).device, which leaves Ray out."
-            )
-    assigned = sorted(map(str, ray_ids or ()))
+        ray_ids = _ray.assigned_ids(backend)
+    assigned = [_masks.canonical(str(entry)) for entry in ray_ids or ()]
     if ray_ids is not None and not assigned:
         return _cpu("Ray assigned no accelerator to this worker")
     live = env is None and physical_count is None
     if env is None:
-        env = dict(os.environ)
+        env = os.environ
     env = {name: str(value) for name, value in env.items()}
+    mask = _masks.describe(backend, env)
     if live:
         entries = _hardware.visible(backend)
     else:
         entries = _masks.visible(backend, env, _hardware.physical_count(backend, physical_count))
-    visible = _Visible(backend, entries, _masks.describe(backend, env))
+    visible = f"the {len(entries)} {backend} device(s) visible with {mask}"
     if assigned:
-        return _by_ray(visible, assigned)
-    if entries:
-        return _by_rank(visible, Job.read(env, live))
-    return _without_devices(visible, env, physical_count)
+        index, why = _by_ray(assigned, entries, visible)
+    elif entries:
+        index, why = _by_launcher(Job(env, live), backend, len(entries), visible)
+    elif _masks.hidden_on_purpose(backend, env) or not _hardware.physical_count(backend, physical_count):
+        return _cpu(f"no {backend} device is visible with {mask}")
+    else:
+        raise DeviceResolutionError(
+            f"The machine has {backend} devices, but none is visible with {mask}. List devices that exist, with none "
+            "repeated, and on Ascend in ascending order. On ROCm, the HIP or CUDA variable counts from 0 what "
+            "ROCR_VISIBLE_DEVICES leaves. To run on the CPU, set the mask to -1."
+        )
+    if index >= len(entries):
+        raise DeviceResolutionError(
+            f"The answer would be beyond {visible}, because {why}. Start fewer processes on this node, make more "
+            "devices visible before the driver starts, or set LOCAL_RANK in each process to its number on its node."
+        )
+    kind = _hardware.device_type(backend)
+    try:
+        device = torch.device(kind, index)
+    except RuntimeError:
+        # Until the vendor's plug-in is imported, torch knows its devices only by this name.
+        device = torch.device("privateuseone", index)
+    return DeviceChoice(device, f"Chose {kind}:{index} because {why}, given {visible}.")
 
 
 def _cpu(why: str) -> DeviceChoice:
@@ -121,7 +113,7 @@ def _checked_backend(backend: str | None, physical_count: int | None, ray_ids: o
     here = _hardware.backend()
     known = sorted({*_masks.VARIABLES, "cpu", "mps", here})
     if backend not in (None, *known):
-        raise DeviceResolutionError(f"backend={backend!r} is unknown. Pass one of {', '.join(known)}.")
+        raise DeviceResolutionError(f"backend={backend!r} is unknown. Pass one of {known}.")
     if physical_count is None and backend not in (None, here, "cpu"):
         raise DeviceResolutionError(f"This machine has no {backend} backend to count. Pass physical_count.")
     if physical_count is not None and not (type(physical_count) is int and physical_count >= 0):
@@ -131,106 +123,74 @@ def _checked_backend(backend: str | None, physical_count: int | None, ray_ids: o
     return backend or here
 
 
-def _without_devices(visible: _Visible, env: Env, physical_count: int | None) -> DeviceChoice:
-    backend = visible.backend
-    if _masks.hidden_on_purpose(backend, env):
-        return _cpu(f"{visible.mask} hides every {backend} device")
-    total = _hardware.physical_count(backend, physical_count)
-    if total == 0:
-        return _cpu(f"the driver reports no {backend} device")
-    raise DeviceResolutionError(
-        f"None of the machine's {total} {backend} device(s) is visible with {visible.mask}: "
-        f"{_masks.rule(backend)}. Correct the mask, or set it to -1 to run on the CPU."
-    )
+def _by_ray(ids: list[str], entries: list[str], visible: str) -> Answer:
+    for entry in ids:
+        if entry not in entries:
+            raise DeviceResolutionError(
+                f"Ray assigned {entry} to this worker, but that is not among {visible}. Leave the mask as Ray set it, "
+                "and give Ray no more devices than the node has. On Ascend, a mask must be in ascending order."
+            )
+    index = min(map(entries.index, ids))  # The order of Ray's ids varies from process to process.
+    return index, f"Ray assigned {entries[index]}"
 
 
-def _by_ray(visible: _Visible, ids: list[str]) -> DeviceChoice:
-    assigned = f"Ray assigned {', '.join(ids)}"
-    hidden = [entry for entry in ids if _masks.canonical(entry) not in visible.entries]
-    if hidden:
-        raise DeviceResolutionError(
-            f"{assigned} to this worker, but {', '.join(hidden)} is not among {visible}: "
-            f"{_masks.rule(visible.backend)}. "
-            "Leave the mask as Ray set it, and give Ray no more devices than the node has."
-        )
-    # The order of Ray's ids varies from process to process.
-    index = min(visible.entries.index(_masks.canonical(entry)) for entry in ids)
-    return visible.choose(index, f"{assigned}, and {visible.entries[index]} is at index {index} of {visible}")
-
-
-def rank_variable(env: Env) -> str | None:
-    """The variable that gives a process its local rank."""
-    return next((name for name in RANK_VARIABLES if env.get(name, "").strip() not in ("", "-1")), None)
-
-
-def _by_rank(visible: _Visible, job: Job) -> DeviceChoice:
+def _by_launcher(job: Job, backend: str, count: int, visible: str) -> Answer:
     variable = rank_variable(job.env)
-    # A child may have set LOCAL_RANK itself. The other variables come only from launchers.
-    if variable is None or (variable != "LOCAL_RANK" and job.was_spawned_by_a_task()):
-        return _without_launcher(visible, job)
-    value = job.env[variable]
-    if not re.fullmatch(r"\s*[0-9]{1,9}\s*", value):
-        raise DeviceResolutionError(
-            f"{variable}={value!r} is not a rank. Set it to a whole number from 0, or unset it."
-        )
-    return _by_local_rank(visible, job, variable, int(value))
-
-
-def _by_local_rank(visible: _Visible, job: Job, variable: str, rank: int) -> DeviceChoice:
-    who = f"{variable}={rank}"
-    if len(visible.entries) == 1:
-        return _only_device(visible, job, who, rank)
-    if variable == "SLURM_LOCALID" and (binding := _slurm.binding(job.env, rank, job.live)):
-        index = binding.place
-        why = f"{binding.setting} binds task {who} to {visible}, and {index} earlier task(s) come before it"
-        if index >= len(visible.entries) and not binding.is_exact:
-            advice = "Start the tasks with --gpus-per-task=1 instead"
-            return visible.guess(index % len(visible.entries), f"{why}, some perhaps bound to others", advice)
-        _require_device(visible, f"Under {binding.setting}, {who}", index)
-    else:
-        _require_device(visible, who, rank)
-        index = rank
-        why = f"{who} indexes {visible}"
-    if variable == "LOCAL_RANK" and job.may_have_inherited(rank, len(visible.entries)):
-        why += f", though rank {job.rank} of {job.size} seems to have inherited that from its parent process"
-        return visible.guess(index, why, f'{_SET_LOCAL_RANK}, and os.environ["RANK"] to its rank')
-    if variable != "LOCAL_RANK" and job.has_unranked_siblings():
-        return visible.guess(index, f"{why}, though every child of mp.spawn inherits that", _SET_LOCAL_RANK)
-    return visible.choose(index, why)
-
-
-def _without_launcher(visible: _Visible, job: Job) -> DeviceChoice:
-    who = f"rank {job.rank} of {job.size} (no launcher set a local rank)"
-    count = len(visible.entries)
+    rank = job.rank or 0
+    if variable:
+        value = job.env[variable]
+        if not re.fullmatch(r"\s*[0-9]{1,9}\s*", value):
+            raise DeviceResolutionError(
+                f"{variable}={value!r} is not a rank. Set it to a whole number from 0, or unset it."
+            )
+        rank = int(value)
     if count == 1:
-        return _only_device(visible, job, who, job.rank)
-    if job.has_unranked_siblings():
-        why = f"this child of mp.spawn has no rank yet, and it is the first of {visible}"
-        return visible.guess(0, why, f"{_SET_LOCAL_RANK}, or ask after init_process_group")
-    if job.size == 1:
-        return visible.choose(0, f"no launcher set a local rank, and it is the first of {visible}")
-    index = job.own_index(visible.backend, count)
-    if index is None:
-        why = f"{who} cannot tell which is its own among {visible}"
-        return visible.guess(0, why, f"{_SET_LOCAL_RANK}, which is 0 with one rank per node")
-    _require_device(visible, who, index)
-    return visible.choose(index, f"{who} indexes {visible}")
+        # One device is how a mask for each rank looks, and also a mistyped list that the driver has cut short.
+        if rank > 0 and _masks.lists_several(backend, job.env):
+            raise DeviceResolutionError(
+                f"Rank {rank} would share with rank 0 {visible}. List devices that exist, with commas alone as in "
+                "0,1,2,3, before the driver starts. Or give each rank a mask of one device."
+            )
+        return 0, "it has no choice"
+    if variable:
+        index = rank
+        if variable == "SLURM_LOCALID":
+            index = _slurm.index(job.env, rank, count, job.live)
+        if not job.has_inherited(variable, value) or job.confirms(index, count):
+            return index, f"{variable}={rank}"
+        if rank > 0:  # Its parent is one of several, and the others' children may have the same ranks.
+            job.rank = None
+    return _by_process(job, backend, count, visible)
 
 
-def _only_device(visible: _Visible, job: Job, who: str, rank: int) -> DeviceChoice:
-    """One device is how a mask for each rank looks, and also a mistyped list that the driver has cut short."""
-    if rank > 0 and _masks.lists_several(visible.backend, job.env):
-        raise DeviceResolutionError(
-            f"{who} would share with rank 0 the only device visible with {visible.mask}. "
-            "List devices that exist, with commas alone as in 0,1,2,3, or give each rank a mask of one device."
-        )
-    return visible.choose(0, f"{who} has only {visible}")
-
-
-def _require_device(visible: _Visible, who: str, index: int) -> None:
-    count = len(visible.entries)
-    if index >= count:
-        raise DeviceResolutionError(
-            f"{who} is beyond {visible}, and wrapping round would put two ranks on one device. Start at most "
-            f"{count} processes on this node, make more devices visible, or set LOCAL_RANK for each process."
-        )
+def _by_process(job: Job, backend: str, count: int, visible: str) -> Answer:
+    used = []
+    if job.live:
+        current = _hardware.current_index(backend)
+        if current:
+            return current, "this thread has selected it"
+        used = [gpu.index for gpu in cards_in_use()]
+    if job.bound:
+        return job.bound.index, "its process group is bound to it"
+    # GPU 0 is every thread's default, so a process that is on it may or may not have selected it.
+    if 0 in used and job.confirms(0, count):
+        return 0, "it comes first on its node, and uses that one already"
+    if job.rank is not None:
+        per_node = job.env.get("LOCAL_WORLD_SIZE", "")
+        if re.fullmatch("[1-9][0-9]*", per_node):
+            return job.rank % int(per_node), f"it is rank {job.rank} with LOCAL_WORLD_SIZE={per_node}"
+        if job.env.get("NNODES") == job.size:
+            return 0, "each node has one rank"
+        # Wherever the other ranks run, none has this number.
+        if not used or job.rank in used:
+            return job.rank, f"it is rank {job.rank} of {job.size}, and no launcher set a local rank"
+    is_alone = job.rank is None and job.child is None and not (job.live and _ray.has_given_mask(backend))
+    # A new thread cannot see what the main one has selected, only that the process works elsewhere.
+    if is_alone and (not used or 0 in used or threading.current_thread() is threading.main_thread()):
+        return 0, "it is alone, and has selected no other"
+    raise DeviceResolutionError(
+        f"Nothing says which of {visible} is meant for this process and thread, and another may get the same one. "
+        'In each process, after `import devsafe`, set os.environ["LOCAL_RANK"] to its number on its node, or show it '
+        "only its own GPU. A value that it also inherited does not count, so unset the parent's. "
+        "set_device counts only in the thread that called it, and set_device(0) looks like no call."
+    )

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 from devsafe._core.placement._masks import Env
 
@@ -12,28 +11,32 @@ from devsafe._core.placement._masks import Env
 _ENTRY = re.compile(r"\s*((?:0x)?[0-9a-f]+)(?:\*([1-9][0-9]{0,3}))?\s*", re.IGNORECASE)
 
 
-class Binding(NamedTuple):
-    setting: str  # the variable and its value
-    place: int  # the task's own GPU among those that it sees. Too large if it has none to itself
-    is_exact: bool  # False if the tasks that were counted before this one may see other GPUs
-
-
-def binding(env: Env, task: int, live: bool) -> Binding | None:
-    """None if every task sees all the job's GPUs. `task` is SLURM_LOCALID, and `live` says it runs here."""
+def binding(env: Env) -> str | None:
+    """The value of --gpu-bind or --gpus-per-task. None if every task sees all the job's GPUs."""
     for name in ("SLURMD_TRES_BIND", "SLURM_GPU_BIND", "SLURM_TRES_PER_TASK"):
-        terms = env.get(name, "").split("+")
-        if name != "SLURM_GPU_BIND":  # The other two also describe CPUs and network cards.
-            terms = [term for term in terms if "gpu" in term]
-        if not any(terms):
-            continue
-        setting, term = f"{name}={env[name]!r}", terms[0]
-        if "none" in term:  # This overrides --gpus-per-task.
-            return None
-        if "closest" in term:
-            return Binding(setting, _place_among_neighbours(env, task, live), is_exact=False)
-        masks = _bit_masks(term.partition("mask_gpu:")[2] or term.partition("mask:")[2])
-        return Binding(setting, _place_in_mask(masks, task), is_exact=True)
+        for term in env.get(name, "").split("+"):
+            # Two of them also describe CPUs and network cards.
+            if "gpu" in term or (term and name == "SLURM_GPU_BIND"):
+                return None if "none" in term else term
     return None
+
+
+def index(env: Env, task: int, count: int, live: bool) -> int:
+    """The task's own GPU among the `count` that it sees. Too large if it may have none to itself."""
+    term = binding(env)
+    if term is None:
+        return task
+    if "closest" not in term:
+        return _place_in_mask(_bit_masks(re.split("mask(?:_gpu)?:|$", term)[1]), task)
+    cores = _bit_masks(env.get("SLURM_CPU_BIND_LIST", ""))
+    if task >= len(cores) or 0 in cores:
+        return task
+    # In the order of sockets and cores, tasks that see the same GPUs are adjacent.
+    seats = []
+    for other, mask in enumerate(cores):
+        core = _lowest_bit(mask).bit_length() - 1
+        seats.append((_socket(core) if live else "", core, other))
+    return sorted(seats).index(seats[task]) % count
 
 
 def _bit_masks(text: str) -> list[int]:
@@ -51,7 +54,7 @@ def _place_in_mask(masks: list[int], task: int) -> int:
     if not masks:
         return 0
     taken = 0
-    for mask in itertools.islice(itertools.cycle(masks), min(task, 4096)):
+    for mask in itertools.islice(itertools.cycle(masks), task):
         taken |= _lowest_bit(mask & ~taken)
     own = masks[task % len(masks)]
     # With no bit free, this counts them all.
@@ -60,21 +63,6 @@ def _place_in_mask(masks: list[int], task: int) -> int:
 
 def _lowest_bit(mask: int) -> int:
     return mask & -mask
-
-
-def _place_among_neighbours(env: Env, task: int, live: bool) -> int:
-    """The task's place in the order of sockets and cores, in which tasks that see the same GPUs are adjacent.
-
-    SLURM_LOCALID has that order only if Slurm has dealt tasks to sockets in blocks, and not in turn.
-    """
-    masks = _bit_masks(env.get("SLURM_CPU_BIND_LIST", ""))
-    if task >= len(masks) or not all(masks):
-        return task
-    seats = []
-    for other, mask in enumerate(masks):
-        core = _lowest_bit(mask).bit_length() - 1
-        seats.append((_socket(core) if live else "", core, other))
-    return sorted(seats).index(seats[task])
 
 
 def _socket(core: int) -> str:
