@@ -1,8 +1,8 @@
 """Speed and peak host memory of `devsafe.load`, against safetensors' `load_file`.
 
-On the CPU both readers map the file and read nothing, so each round also sums every tensor. The checkpoint is
-generated, with the shapes of a GPT-2, and is in the page cache: this measures the readers and not the disk.
-Memory is measured on Linux only, for each reader in a fresh process.
+On the CPU the peer is given backend="pread", from safetensors 0.8, so that its tensors own their memory as ours do.
+The checkpoint is generated, with the shapes of a GPT-2, and is in the page cache: this measures the readers and not
+the disk. Memory is measured on Linux only, for each reader in a fresh process.
 """
 
 import argparse
@@ -56,7 +56,8 @@ def write(folder: Path, shards: int, count: int, width: int) -> Path:
 
 def with_load_file(folder: Path, device: str) -> Tensors:
     files = sorted(folder.glob("*.safetensors"))
-    return {key: tensor for file in files for key, tensor in load_file(file, device).items()}
+    options = {"backend": "pread"} if device == "cpu" else {}
+    return {key: tensor for file in files for key, tensor in load_file(file, device, **options).items()}
 
 
 def with_devsafe(folder: Path, device: str) -> Tensors:
@@ -66,22 +67,21 @@ def with_devsafe(folder: Path, device: str) -> Tensors:
 READERS: dict[str, Callable[[Path, str], Tensors]] = {"devsafe": with_devsafe, "load_file": with_load_file}
 
 
-def seconds(reader: str, folder: Path, device: str, touch: bool) -> float:
+def seconds(reader: str, folder: Path, device: str) -> float:
     start = time.perf_counter()
     tensors = READERS[reader](folder, device)
     if device != "cpu":
         torch.accelerator.synchronize(device)
-    elif touch:
-        for tensor in tensors.values():
-            tensor.sum()
-    return time.perf_counter() - start
+    taken = time.perf_counter() - start
+    del tensors  # Freeing them is not timed.
+    return taken
 
 
-def speed(name: str, folder: Path, device: str, rounds: int, touch: bool = True) -> dict[str, Any]:
+def speed(name: str, folder: Path, device: str, rounds: int) -> dict[str, Any]:
     times: dict[str, list[float]] = {reader: [] for reader in READERS}
     for number in range(rounds + 1):
         for reader in sorted(READERS, reverse=number % 2 == 1):
-            times[reader].append(seconds(reader, folder, device, touch))
+            times[reader].append(seconds(reader, folder, device))
     ours, theirs = times["devsafe"][1:], times["load_file"][1:]
     return {
         "case": name,
@@ -117,14 +117,15 @@ def memory(folder: Path, warm_up: Path, device: str) -> dict[str, Any]:
         with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
             peaks[reader] = pool.submit(peak_growth, reader, folder, warm_up, device).result()
     sizes = [file.stat().st_size for file in folder.glob("*.safetensors")]
+    kept = sum(sizes) if device == "cpu" else 0
     return {
-        "case": "peak host memory, in shards" + (", nothing read yet" if device == "cpu" else ""),
+        "case": "peak host memory, in shards" + (", beyond the model" if device == "cpu" else ""),
         "device": device,
         "devsafe_mb": round(peaks["devsafe"] / 1e6),
         "load_file_mb": round(peaks["load_file"] / 1e6),
         "shard_mb": round(max(sizes) / 1e6),
         "model_mb": round(sum(sizes) / 1e6),
-        "ratio": round(peaks["devsafe"] / max(sizes), 3),
+        "ratio": round((peaks["devsafe"] - kept) / max(sizes), 3),
         "target": MEMORY_TARGET,
     }
 
@@ -138,8 +139,6 @@ def measure(scratch: Path, device: str, rounds: int) -> list[dict[str, Any]]:
         speed(f"{SHARDS} shards, 680 MB", sharded, device, rounds),
         speed("2,040 small tensors", small, device, rounds),
     ]
-    if device == "cpu":
-        rows.append(speed("one file, 340 MB, nothing read yet", single, device, rounds, touch=False))
     if sys.platform == "linux":
         rows.append(memory(sharded, small, device))
     return rows
@@ -148,7 +147,7 @@ def measure(scratch: Path, device: str, rounds: int) -> list[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -27,7 +27,7 @@ FORMS = [
     lambda base: base,
     lambda base: base.detach(),
     lambda base: base.conj(),
-    lambda base: base.conj().imag,  # has the negative bit
+    lambda base: base.clone().conj().imag,  # has the negative bit
     lambda base: base.t(),
     lambda base: base[1:, ::2],
     lambda base: base[:1].expand(4, 3),
@@ -125,4 +125,6 @@ def check_against_load_file(folder, state, device, selection, mode):
         loaded = devsafe.load(folder / "state.safetensors", device, keys=keys, skip=skip)
         # The copies have storages of their own, where load_file's tensors are parts of one mapping.
         expected = {key: tensor.clone() for key, tensor in load_file(folder / "state.safetensors").items()}
+    if keys is None:  # Among empty tensors, safetensors' own order varies from call to call.
+        loaded, expected = dict(sorted(loaded.items())), dict(sorted(expected.items()))
     assert_alike(loaded, expected, device, keys, skip)

@@ -143,6 +143,8 @@ CHILDREN = """
         os.environ.update(inherited)
         context = torch.multiprocessing.get_context("fork")
         results = context.SimpleQueue()
+        if "unset in the parent" in steps:
+            del os.environ["LOCAL_RANK"]
         if "after another child" in steps:
             context.Process()
         torch.multiprocessing.start_processes(work, (steps, store, results), nprocs=2, start_method="fork")
@@ -179,6 +181,8 @@ def test_two_children_get_a_gpu_each_or_are_refused(two_cards, tmp_path):
         (SBATCH, ["group"], [0, 1]),
         (FIRST_RANK, [], [0, REFUSED]),
         (FIRST_RANK, ["LOCAL_RANK"], [0, 1]),
+        (FIRST_RANK, ["LOCAL_RANK", "after another child"], [REFUSED, 1]),
+        (FIRST_RANK, ["LOCAL_RANK", "after another child", "unset in the parent"], [0, 1]),
         (FIRST_RANK, ["select"], [0, 1]),
         (FIRST_RANK, ["group"], [0, 1]),
         (SECOND_RANK, [], [REFUSED, 1]),

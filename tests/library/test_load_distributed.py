@@ -58,17 +58,15 @@ def test_a_cut_or_missing_file_is_named(tmp_path, name, share):
     assert name in refusal(tmp_path)
 
 
-@settings(max_examples=30)
-@given(st.data())
-def test_a_damaged_name_raises_nothing_but_the_checkpoint_error(tmp_path_factory, data):
-    folder = write_distributed(tmp_path_factory.mktemp("damaged"), {"w": torch.ones(2), "step": 3})
-    content = (folder / ".metadata").read_bytes()
-    word = data.draw(st.sampled_from(re.findall(rb"[a-z_]{3,}", content)))
-    (folder / ".metadata").write_bytes(content.replace(word, word[:-1] + b"X"))
-    try:
-        assert len(devsafe.load(folder, "cpu")) == 2
-    except devsafe.CheckpointError as error:
-        assert ".metadata" in str(error)
+def test_a_damaged_name_raises_nothing_but_the_checkpoint_error(tmp_path):
+    state = {"w": torch.ones(2), "step": 3}
+    content = (write_distributed(tmp_path, state) / ".metadata").read_bytes()
+    for word in set(re.findall(rb"[a-z_]{3,}", content)):
+        (tmp_path / ".metadata").write_bytes(content.replace(word, word[:-1] + b"X"))
+        try:
+            assert repr(list(devsafe.load(tmp_path, "cpu").values())) == repr(list(state.values()))
+        except devsafe.CheckpointError as error:
+            assert ".metadata" in str(error)
 
 
 def test_another_encoding_is_not_called_damage(tmp_path):

@@ -17,7 +17,12 @@ OTHER = {"other": torch.ones(1)}
 TEXT = {"config.json": b"{}", "README.md": b"", "merges.txt": b"", ".gitattributes": b"", "._model.pt": b""}
 SIDE_FILES = ["optimizer.pt", "normalizer.pt", "training_args.bin", "llama.gguf", "adapter_model.safetensors"]
 SIDE_FILES += ["checkpoints/step_100.pt", "model.fp16.safetensors"]
-STANDARD = ["model.safetensors", "pytorch_model.bin", "diffusion_pytorch_model.safetensors"]
+STANDARD = [
+    "model.safetensors",
+    "model-00001-of-00001.safetensors",
+    "pytorch_model.bin",
+    "diffusion_pytorch_model.safetensors",
+]
 
 
 def write(folder, files):
@@ -34,7 +39,7 @@ def write(folder, files):
 
 @given(
     st.sets(st.sampled_from(SIDE_FILES)),
-    st.sampled_from([*STANDARD, "policy.pt", "last", "model-00001-of-00001.safetensors"]),
+    st.sampled_from([*STANDARD, "policy.pt", "last"]),
 )
 def test_a_model_has_a_standard_name_or_is_alone_or_the_user_chooses(tmp_path_factory, sides, model):
     folder = write(tmp_path_factory.mktemp("run"), TEXT | dict.fromkeys(sides, OTHER) | {model: weights()})

@@ -191,7 +191,7 @@ def test_slurm_tasks_that_share_a_mask_get_a_card_each(binding, masks, cards):
 
 
 def test_more_slurm_tasks_than_their_mask_has_cards():
-    with pytest.raises(DeviceResolutionError, match="beyond .* SLURM_LOCALID=2"):
+    with pytest.raises(DeviceResolutionError, match=r"beyond .* SLURM_LOCALID=2"):
         slurm_cards("mask:0x3*3", [[0, 1]] * 3)
 
 
@@ -211,7 +211,7 @@ def test_slurm_tasks_that_are_all_closest_to_every_card_get_one_each():
 
 def test_without_slurms_list_of_cores_a_task_is_never_wrapped_round():
     assert slurm_cards("closest", [LOW] * 4) == LOW
-    with pytest.raises(DeviceResolutionError, match="beyond .* SLURM_LOCALID=4"):
+    with pytest.raises(DeviceResolutionError, match=r"beyond .* SLURM_LOCALID=4"):
         slurm_cards("closest", [LOW] * 4 + [HIGH] * 4)
 
 

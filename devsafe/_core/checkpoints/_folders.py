@@ -32,6 +32,6 @@ def find_model(folder: Path) -> Path:
     if len(found) != 1 or _PART.fullmatch(found[0]) or (folder / found[0]).is_dir():
         raise CheckpointError(
             f"{folder} does not hold exactly one whole model. It has {some(found or names)}. Pass the file, index or "
-            "subfolder to load. Shards need their index, and a download must be finished."
+            "subfolder to load. Shards need their index or .metadata, and a download must be finished."
         )
     return folder / found[0]

@@ -51,7 +51,6 @@ def load(
     Example:
         model.load_state_dict(devsafe.load("runs/latest"), assign=True)
     """
-    path = Path(os.path.expanduser(path))
     if device is None:
         device = resolve_device()
     device = existing(device)
@@ -59,11 +58,11 @@ def load(
         keys = [keys]
     elif keys is not None:
         keys = list(keys)
-    request = Request(device, keys, parse(skip, "skip"), progress)
+    request = Request(Path(os.path.expanduser(path)), device, keys, parse(skip, "skip"), progress)
     try:
         if is_card(device):
-            return _read_onto_gpu(path, request)
-        return _read(path, request)
+            return _read_onto_gpu(request)
+        return _read(request)
     except Exception as error:
         if request.is_reporting:
             raise
@@ -71,26 +70,26 @@ def load(
         # MPS and older plug-ins raise a plain RuntimeError, so only the text tells.
         if "out of memory" in str(cause):
             raise CheckpointError(
-                f"{path} is too big for the memory of {device}: it needs up to {request.total:,} bytes. "
+                f"{request.path} is too big for the memory of {device}: it needs up to {request.total:,} bytes. "
                 f'Load part of it with keys= or skip=, or pass device="cpu". {cause}'
             ) from cause
         if lacks(device, torch.float64) and "float64" in str(cause):
             raise CheckpointError(
-                f"{path} holds doubles, and {device} has no torch.float64. Leave them on the host with skip=, "
+                f"{request.path} holds doubles, and {device} has no torch.float64. Leave them on the host with skip=, "
                 'or call devsafe.move(devsafe.load(path, "cpu"), device, dtype=torch.float32).'
             ) from cause
         if isinstance(error, CheckpointError):
             raise
         raise CheckpointError(
-            f"{path} cannot be loaded: {error!r}. Check that its files are readable, and not truncated or damaged."
+            f"{request.path} cannot be loaded: {error!r}. Check that its files are there, and not truncated or damaged."
         ) from error
 
 
-def _read_onto_gpu(path: Path, request: Request) -> Any:
+def _read_onto_gpu(request: Request) -> Any:
     # Pinning memory and waiting for a copy both make a context on the current GPU.
     with selected(request.device):
         try:
-            return _read(path, request)
+            return _read(request)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # They would keep alive what was loaded so far.
             gc.collect()
@@ -98,10 +97,10 @@ def _read_onto_gpu(path: Path, request: Request) -> Any:
             raise
 
 
-def _read(path: Path, request: Request) -> Any:
-    if path.is_dir():
-        path = find_model(path.resolve())
-    file = File(path)
+def _read(request: Request) -> Any:
+    if request.path.is_dir():
+        request.path = find_model(request.path.resolve())
+    file = File(request.path)
     shards = _plan(file, request.keys)
     request.total = sum(shard.nbytes for shard in shards)
     request.advance(0)

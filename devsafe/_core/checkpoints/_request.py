@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -13,6 +14,7 @@ Progress = bool | Callable[[int, int], object]
 
 @dataclass
 class Request:
+    path: Path  # a folder gives way to the model's file in it
     device: torch.device
     keys: list[str] | None  # None means all
     skip: Patterns

@@ -6,7 +6,13 @@ what the child has set by then counts as inherited, which can cause a refusal bu
 
 import os
 
-VARIABLES = dict(os.environ)
+variables = dict(os.environ)
+
+
+def _remember() -> None:
+    global variables
+    variables = dict(os.environ)
+
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: VARIABLES.update(os.environ))
+    os.register_at_fork(after_in_child=_remember)

@@ -53,7 +53,7 @@ class Job:
 
     def has_inherited(self, name: str, value: str) -> bool:
         """Whether its siblings have this value too, unless each has just set it."""
-        return self.child is not None and _inherited.VARIABLES.get(name) == value
+        return self.child is not None and _inherited.variables.get(name) == value
 
     def confirms(self, index: int, count: int) -> bool:
         """Whether `index` is its own number in the job, so that no other process takes that one on a doubt."""

@@ -1,5 +1,6 @@
 """devsafe's main paths, against values worked out on the host. They also run where there is no card."""
 
+import contextlib
 import json
 import tempfile
 import warnings
@@ -41,7 +42,10 @@ def _expect_state(found: State, step: int, device: torch.device) -> None:
 @check(cards=0)
 def resolve_device_gives_a_device_that_works(rig: Rig) -> None:
     """resolve_device gives a device that works."""
-    device = devsafe.resolve_device()
+    with contextlib.ExitStack() as stack:
+        if rig.count > 1:  # This is a child process, which has to say which of several GPUs is its own.
+            stack.enter_context(rig.api.device(rig.count - 1))
+        device = devsafe.resolve_device()
     expect("its type", device.type, rig.kind)
     expect("a tensor's device", torch.ones(1, device=device).device, device)
 
