@@ -164,6 +164,12 @@ def test_a_safetensors_file_gives_what_load_file_gives(tmp_path_factory, state, 
     check_against_load_file(tmp_path_factory.mktemp("any"), state, "cuda:0", selection, mode)
 
 
+def test_keys_reach_into_a_module_that_was_allowed(tmp_path):
+    torch.save({"model": torch.nn.Linear(2, 2), "step": 3}, tmp_path / "run.pt")
+    with torch.serialization.safe_globals([torch.nn.Linear]):
+        assert devsafe.load(tmp_path / "run.pt", "cuda:0", keys="model")["model"].weight.is_cuda
+
+
 def test_tensors_of_many_pieces_are_read_ahead_onto_another_gpu(two_cards, card_0_untouched, tmp_path):
     tensors = {"a": torch.rand(3 * MIB + 1), "small": torch.rand(3), "b": torch.rand(1025, 1024).half()}
     assert_same(devsafe.load(LAYOUTS["safetensors"](tmp_path, tensors), "cuda:1"), tensors, "cuda:1")

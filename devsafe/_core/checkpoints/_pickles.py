@@ -62,7 +62,9 @@ def _place(contents: Any, file: File, request: Request) -> Any:
     autograd. So it moves only empty markers, whose lengths number the tensors. Those are saved and loaded once more.
     """
     frame, originals = _take_apart(contents)
-    markers = [torch.empty(number, 0, device=HOST) for number in range(len(originals))]
+    # With nothing to skip they start on the device, since `move` refuses to move some objects, such as modules.
+    start = HOST if request.skip.names else request.device
+    markers = [torch.empty(number, 0, device=start) for number in range(len(originals))]
     frame, markers = _take_apart(move(_put_together(frame, markers), request.device, skip=request.skip.names))
     tensors = {at: originals[len(marker)] for at, marker in enumerate(markers)}
     # One storage at a time keeps its views tied, and spares the host a second copy of the file.

@@ -81,6 +81,17 @@ def context_on_another_card(faulty):
     run_all((work,))
 
 
+def helper_of_a_rank_on_another_card(faulty):
+    def work():
+        torch.ones(1, device="cuda:0" if faulty else "cuda:1")  # wrong-card
+
+    def rank():
+        os.environ["LOCAL_RANK"] = "1"  # resolve_device refuses a child that has only inherited it.
+        run_all((work,))
+
+    run_all((rank,))
+
+
 def receive_fewer_than_were_sent(faulty):
     def work(rank):
         if rank:
