@@ -186,6 +186,7 @@ def test_two_children_get_a_gpu_each_or_are_refused(two_cards, tmp_path):
         (FIRST_RANK, ["select"], [0, 1]),
         (FIRST_RANK, ["group"], [0, 1]),
         (SECOND_RANK, [], [REFUSED, 1]),
+        (SECOND_RANK, ["use the default"], [REFUSED, 1]),
         (SECOND_RANK, ["group"], [REFUSED, 1]),
         (SECOND_RANK, ["LOCAL_RANK"], [0, 1]),
     ]

@@ -158,8 +158,9 @@ def _by_launcher(job: Job, backend: str, count: int, visible: str) -> Answer:
             index = _slurm.index(job.env, rank, count, job.live)
         if not job.has_inherited(variable, value) or job.confirms(index, count):
             return index, f"{variable}={rank}"
-        if rank > 0:  # Its parent is one of several, and the others' children may have the same ranks.
+        if rank > 0:  # Its parent is one of several, and the others' children may have the same numbers.
             job.rank = None
+            job.child = -1  # still a child, with a number that confirms no index
     return _by_process(job, backend, count, visible)
 
 
