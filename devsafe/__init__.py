@@ -16,6 +16,9 @@ from devsafe._core._errors import (
     WeightMismatchError,
 )
 
+# It notes the environment now, before a child of multiprocessing can set its own LOCAL_RANK.
+from devsafe._core.placement import _inherited  # noqa: F401
+
 if TYPE_CHECKING:
     from devsafe._core._backend import device_id
     from devsafe._core.batches._check import check_device

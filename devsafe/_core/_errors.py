@@ -34,10 +34,6 @@ class SharedMemoryError(DevsafeError):
     """There is too little shared memory, or its folder cannot be used."""
 
 
-class MissingDtypeError(DevsafeError):
-    """The device has no such dtype."""
-
-
 class StagingWarning(UserWarning):
     """Device tensors travel through host memory, because device handles are not safe here."""
 
@@ -52,6 +48,6 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 def some(names: list[str]) -> str:
     """The first few names, for a message."""
-    if len(names) > 8:
-        return f"{', '.join(names[:8])} and {len(names) - 8:,} more"
+    if len(names) > 20:
+        return f"{', '.join(names[:20])} and {len(names) - 20:,} more"
     return ", ".join(names) or "nothing"

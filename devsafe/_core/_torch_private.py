@@ -58,10 +58,6 @@ def is_in_bad_fork(device_module: Any) -> bool:
     return hasattr(device_module, "_is_in_bad_fork") and device_module._is_in_bad_fork()
 
 
-def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
-
-
 # A module's own parameters, buffers and children. The public iterators are several times slower.
 module_tables = attrgetter("_parameters", "_buffers", "_modules")
 # The same from `vars(module)`, which is faster still.

@@ -142,12 +142,10 @@ class Region:
                 return io.FileIO(os.dup(self._file.fileno()), "r+")
 
     def read(self, start: int, nbytes: int) -> bytes:
-        """Bytes that may lie past the end of the mapping."""
-        data = bytearray()
-        with explaining():
-            while piece := _system.read_at(self._file, start + len(data), nbytes - len(data)):
-                data += piece
-        return bytes(data)
+        """Bytes that may lie past the end of the mapping. On macOS a new mapping would flush the whole file."""
+        with explaining(), open(self._file.fileno(), "rb", closefd=False) as file:
+            file.seek(start)
+            return file.read(nbytes)
 
     def write(self, start: int, data: bytes | memoryview) -> None:
         """Write bytes that may lie past the end of the mapping. The file grows as needed."""

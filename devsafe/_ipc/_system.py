@@ -38,10 +38,6 @@ if sys.platform == "win32":
         while _kernel.UnlockFileEx(handle, 0, 1, 0, _overlapped()):
             pass
 
-    def read_at(file: io.FileIO, start: int, nbytes: int) -> bytes:
-        file.seek(start)
-        return file.read(nbytes)
-
 else:
     import fcntl
 
@@ -56,10 +52,6 @@ else:
 
     def unlock(file: io.FileIO) -> None:
         fcntl.flock(file, fcntl.LOCK_UN)
-
-    def read_at(file: io.FileIO, start: int, nbytes: int) -> bytes:
-        """Not through a new mapping, before which Python on macOS flushes the whole file to the disk."""
-        return os.pread(file.fileno(), min(nbytes, 2**30), start)  # macOS refuses 2 GiB at once.
 
 
 _FUTEX = None

@@ -41,7 +41,6 @@ _numbers = itertools.count()
 _region: Region | None = None
 _kept: dict[str, Any] = {}  # device buffers, by their parcel's name
 _dropped: OrderedDict[str, None] = OrderedDict()  # those of them that only other processes still claim
-_collector: threading.Thread | None = None
 _on_exit: Any = None
 
 
@@ -155,12 +154,13 @@ def is_alive(name: str) -> bool:
 
 def keep(name: str, buffers: Any) -> None:
     """Keep device buffers alive while anything claims the parcel `name`."""
-    global _collector
-    with _lock:
-        _kept[name] = buffers
-        if _collector is None:
-            _collector = threading.Thread(target=_collect_until_done, name="devsafe-parcels", daemon=True)
-            _collector.start()
+    _kept[name] = buffers
+    _start_collector(os.getpid())
+
+
+@functools.cache
+def _start_collector(pid: int) -> None:
+    threading.Thread(target=_collect_for_ever, name="devsafe-parcels", daemon=True).start()
 
 
 def collect(name: str) -> None:
@@ -189,8 +189,7 @@ def _release_dead_holders() -> None:
             release(f"{region.name}.{suffix}")
 
 
-def _collect_until_done() -> None:
-    global _collector
+def _collect_for_ever() -> None:
     busy = 0.0
     while True:
         # However many parcels there are, this takes a small share of the time.
@@ -202,16 +201,12 @@ def _collect_until_done() -> None:
                 for name in list(_dropped):
                     collect(name)
         busy = time.thread_time() - started
-        with _lock:
-            if not _kept:
-                _collector = None
-                return
 
 
 def _after_fork() -> None:
-    global _lock, _region, _collector, _on_exit
+    global _lock, _region, _on_exit
     _lock = threading.RLock()
-    _region = _collector = _on_exit = None
+    _region = _on_exit = None
     _kept.clear()
     _dropped.clear()
 

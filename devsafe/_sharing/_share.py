@@ -56,7 +56,7 @@ class Parcel(Generic[Batch]):
             homes = {card.device: device or self._home_of(card) for card in label["cards"]}
             batch = read(buffers, label["tail_bytes"], homes, label["code"], hidden_on_host=bool(device))
         # An object that serialises its own tensors has hidden them from the snapshot.
-        if device and any(x.device != device and not x.is_meta for x in Walk(batch).tensors.values()):
+        if device and any(x.device != device and not x.is_meta for x in Walk(batch).found):
             return move(batch, device)
         return batch
 

@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import PackedSequence
 from devsafe._core._backend import HOST, cards_in_use, indexed, lacks, mark, wait_for_cards
 from devsafe._core._errors import DevsafeError
 from devsafe._core.batches import _tensordicts
-from devsafe._core.batches._walk import Walk
+from devsafe._core.batches._walk import Walk, path
 from devsafe._core.tensors._bytes import memory_of
 from devsafe._core.tensors._copier import Copier, Route
 from devsafe._core.tensors._freed import is_freed
@@ -85,9 +85,9 @@ class Snapshot(pickle.Pickler):
         return NotImplemented
 
     def _path_of(self, tensor: Tensor) -> str:
-        walk = Walk(self._obj)
-        if id(tensor) in walk.tensors:
-            return walk.path_of(tensor)
+        for place, found in Walk(self._obj).places().items():
+            if found is tensor:
+                return path(place)
         return f"a tensor of shape {tuple(tensor.shape)}"
 
     def _definition(self, obj: Any) -> Any:

@@ -8,14 +8,14 @@ to that of the whole. The number is a hash of the dtype, the shape and the sum.
 import functools
 import hashlib
 import math
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from devsafe._core._backend import wait_for_cards
+from devsafe._core._backend import HOST, wait_for_cards
+from devsafe._core.batches._move import move
 from devsafe._core.tensors._layout import Box, tied_groups
 from devsafe._core.tensors._pump import pieces
 from devsafe._core.tensors._shards import Sharding
@@ -47,9 +47,10 @@ def fingerprint(source: Weights | Producer, *, dtype: torch.dtype | None = None)
         DevsafeError: the source holds something that a publisher would refuse.
     """
     require_float(dtype)
-    prints: dict[str, Any] = {}
+    prints: dict[str, Any] = {}  # for a tensor, at first its dtype and shape
+    sums: dict[str, tuple[Box | None, Tensor]] = {}  # over this rank's part, and still on its device
     shardings: list[Sharding] = []
-    sums = _Sums()
+    workspace = functools.cache(_workspace)
     with reporting_failure():
         # A mapping is read only once here, so it need not be one that can follow its model.
         parts = [Contents.of_mapping(source)] if isinstance(source, Mapping) else reader_of(source)()
@@ -59,16 +60,20 @@ def fingerprint(source: Weights | Producer, *, dtype: torch.dtype | None = None)
             prints |= dict.fromkeys(contents.all_names)
             prints |= {name: digest(value) for name, value in contents.extra_values().items()}
             shardings += map(Sharding.of, contents.sharded.values())
-            sums.add(contents, dtype)
+            for group in tied_groups(contents.tensors):
+                form, part = _sum(contents, group[0], dtype, workspace)
+                for position in group:
+                    prints[contents.names[position]], sums[contents.names[position]] = form, part
             del contents  # before a generator makes its next tensor
-        own = sums.fetch()
+        totals = move([total for _, total in sums.values()], HOST)
+    own = {name: (box, total.item()) for (name, (box, _)), total in zip(sums.items(), totals, strict=True)}
     ranks = []
     if shardings:
         ranks = Ranks(mesh_ranks(shardings)).together(lambda: own)
-    for name, form in sums.forms.items():
+    for name in own:
         # A part that several ranks hold counts once. This rank's copy comes last, so a replica that differs shows.
-        by_box = {box: total for held in (*ranks, own) for box, total in held[name].items()}
-        prints[name] = _hash(form, sum(by_box.values()) % 2**64)
+        by_box = dict(held[name] for held in (*ranks, own) if name in held)
+        prints[name] = _hash(prints[name], sum(by_box.values()) % 2**64)
     return prints
 
 
@@ -103,51 +108,30 @@ def _workspace(device: torch.device) -> tuple[Tensor, Tensor]:
     return _table().to(device), torch.empty_like(_table(), device=device)
 
 
-class _Sums:
-    """The sums over what this rank holds. They stay on their devices until `fetch`."""
-
-    def __init__(self) -> None:
-        self.forms: dict[str, str] = {}  # each name's dtype and shape
-        # For each device: the names and the part that a sum belongs to, its block, and the sum.
-        self._rows: dict[torch.device, list[tuple[list[str], Box | None, int, Tensor]]] = defaultdict(list)
-        self._workspace = functools.cache(_workspace)
-
-    @torch.inference_mode()
-    def add(self, contents: Contents, dtype: torch.dtype | None) -> None:
-        for group in tied_groups(contents.tensors):
-            tensor, box = contents.tensors[group[0]], contents.box(group[0])
-            shape, sent = tuple(contents.whole(group[0]).shape), sent_dtype(tensor.dtype, dtype)
-            names = [contents.names[position] for position in group]
-            self.forms.update(dict.fromkeys(names, f"{sent} {shape}"))
-            for start, run in _runs(tensor, box, shape, 0):
-                for block, total in self._weigh(run.to(sent), start * sent.itemsize):
-                    self._rows[total.device].append((names, box, block, total))
-
-    def _weigh(self, run: Tensor, start: int) -> Iterator[tuple[int, Tensor]]:
-        """The sum for each block that `run` touches, if it begins `start` bytes into the whole."""
-        data = run.resolve_conj().resolve_neg().contiguous().as_strided([run.numel()], [1]).view(torch.uint8)
-        if start % 4 or data.nbytes % 4 or data.storage_offset() % 4:
-            data = torch.nn.functional.pad(data, (start % 4, 4 + -(start + data.nbytes) % 4))
-        words = data.view(torch.int32)
-        block, place = divmod(start // 4, _BLOCK_WORDS)
-        table, scratch = self._workspace(words.device)
-        done = 0
-        while done < words.numel():
-            count = min(words.numel() - done, _BLOCK_WORDS - place)
-            weights, wide = table[place : place + count], scratch[:count].copy_(words[done : done + count])
+@torch.inference_mode()
+def _sum(contents: Contents, position: int, dtype: torch.dtype | None, workspace: Any) -> tuple[str, Any]:
+    """The whole tensor's dtype and shape, and this rank's part with its sum."""
+    tensor, box = contents.tensors[position], contents.box(position)
+    shape, sent = tuple(contents.whole(position).shape), sent_dtype(tensor.dtype, dtype)
+    table, scratch = workspace(tensor.device)
+    total = table.new_zeros(())
+    for start, run in _runs(tensor, box, shape, 0):
+        words = _words(run.to(sent), start * sent.itemsize)
+        block, place = divmod(start * sent.itemsize // 4, _BLOCK_WORDS)
+        while count := min(words.numel(), _BLOCK_WORDS - place):
+            weights, wide = table[place : place + count], scratch[:count].copy_(words[:count])
             # dot is quicker, but only the CPU has it for integers.
-            yield block, wide.dot(weights) if wide.is_cpu else wide.mul_(weights).sum()
-            done, block, place = done + count, block + 1, 0
+            total.add_(wide.dot(weights) if wide.is_cpu else wide.mul_(weights).sum(), alpha=_hash(block) | 1)
+            words, block, place = words[count:], block + 1, 0
+    return f"{sent} {shape}", (box, total)
 
-    def fetch(self) -> dict[str, Counter[Box | None]]:
-        """Each name's part and its sum, with one download from each device."""
-        totals: dict[str, Counter[Box | None]] = defaultdict(Counter)
-        for rows in self._rows.values():
-            values = torch.stack([total for *_, total in rows]).tolist()
-            for (names, box, block, _), value in zip(rows, values, strict=True):
-                for name in names:
-                    totals[name][box] += value * (_hash(block) | 1)
-        return totals
+
+def _words(run: Tensor, start: int) -> Tensor:
+    """Those that `run` touches, if it begins `start` bytes into the whole."""
+    data = run.resolve_conj().resolve_neg().contiguous().as_strided([run.numel()], [1]).view(torch.uint8)
+    if start % 4 or data.nbytes % 4 or data.storage_offset() % 4:
+        data = torch.nn.functional.pad(data, (start % 4, 4 + -(start + data.nbytes) % 4))
+    return data.view(torch.int32)
 
 
 def _runs(

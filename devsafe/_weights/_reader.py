@@ -82,8 +82,10 @@ class Reader:
 
     def _pin_latest(self, least: int) -> Slot | None:
         slot = self._latest()
+        if slot is None or slot.version < least:
+            return None
         # The appended version is never rewritten, and its file may still be under the writer's lock.
-        if slot and (self._is_appended(slot) or slot.region.try_lock(exclusive=False)):
+        if self._is_appended(slot) or slot.region.try_lock(exclusive=False):
             if slot.version >= least and self._opens(slot):
                 return slot
             slot.region.unlock()
@@ -139,9 +141,11 @@ class Reader:
                 return slot
         return None
 
-    def unpin(self) -> None:
+    def unpin(self, keeping: int = 0) -> None:
+        """Let go of every version but `keeping`."""
         for slot in self._slots.values():
-            slot.region.unlock()
+            if not keeping or slot.version != keeping:
+                slot.region.unlock()
 
     def forget_before(self, version: int) -> None:
         """Let go of an ended writer's memory, so that its successor has room."""

@@ -1,7 +1,6 @@
 """The worker's side of a weight sync."""
 
 import contextlib
-import mmap
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -61,7 +60,6 @@ class WeightSubscriber:
         if strict not in (True, False, "source"):
             raise ValueError(f'strict is {strict!r}. It must be True, False or "source".')
         self._name, self._keep, self._follow = name, keep, follow
-        self._leases: dict[int, mmap.mmap] = {}  # With `keep`, these pin their versions.
         self._calls = CallLock(f"This subscriber to {name!r}")
         self._target: TensorTarget | FunctionTarget
         self._ranks: Ranks | None = None
@@ -141,18 +139,20 @@ class WeightSubscriber:
                 return self._pull_together(self._ranks, deadline, at_least)
             if self._is_satisfied(at_least):
                 return self.version
-            slot = self._pin(deadline, at_least)
-            if slot is None:
-                return None
-            self._apply_or_go_back(slot)
-            return self.version
+            while slot := self._pin(deadline, at_least):
+                try:
+                    self._apply_or_go_back(slot)
+                    return self.version
+                except PeerGoneError:
+                    if not (self._follow and self._reader.has_died):
+                        raise
+            return None
         finally:
             self._settle()
 
     def _settle(self) -> None:
         """Let go of all but the version held, and tell the publisher which that is."""
-        self._leases = {number: lease for number, lease in self._leases.items() if number == self._held}
-        self._reader.unpin()
+        self._reader.unpin(keeping=self._held if self._keep else 0)
         self._reader.entry.note(self._held)
 
     def _is_satisfied(self, at_least: int | None) -> bool:
@@ -168,14 +168,12 @@ class WeightSubscriber:
             if self._follow and self._reader.has_died:
                 self._join_successor()
             least = max(at_least or 1, self._held + 1)
-            if self.version and not self._held:
+            if self._target.run_id not in ("", self._reader.manifest.run_id):
                 least = 1
             try:
                 slot = self._reader.pin_from(least, deadline)
             except PeerGoneError as error:
                 self._reader.forget_before(self._held)
-                if self._reader.manifest.card:
-                    self._leases.clear()
                 if error.closed or not self._follow:
                     error.add_note(f"The target keeps version {self.version}.")
                     raise
@@ -190,7 +188,6 @@ class WeightSubscriber:
         dead = self._reader
         with contextlib.suppress(PeerGoneError):  # There is none yet.
             self._join(0.0)
-            self._leases.clear()
             dead.close()
         self._calls.require_open()  # A close in another thread may have stopped only the dead one.
 
@@ -211,7 +208,7 @@ class WeightSubscriber:
             slot = self._reader.pin_again(oldest) if run_id == self._reader.manifest.run_id else None
             if all(ranks.together(partial(bool, slot))) and slot:
                 break
-            self._reader.unpin()
+            self._settle()
         try:
             ranks.together(partial(self._apply, slot))
         except BaseException as error:
@@ -232,8 +229,6 @@ class WeightSubscriber:
             raise error.__cause__ or error from None
 
     def _apply(self, slot: Slot) -> None:
-        if self._keep:
-            self._leases[slot.version] = slot.region.lease()
         try:
             self._target.apply(slot)
         finally:
@@ -290,14 +285,11 @@ class WeightSubscriber:
         self._calls.close(self._release, interrupt=lambda: self._reader.stop())
 
     def _release(self) -> None:
-        self._leases.clear()
         self._reader.close()
         if self._ranks:
             self._ranks.close()
 
     def _after_fork(self) -> None:
-        # A child that never pulls would pin this version for as long as it lives.
-        self._leases.clear()
         if self._target.is_mixed:  # Another thread was writing, and does not exist here.
             self._target.version = 0
 

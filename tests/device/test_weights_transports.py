@@ -5,7 +5,14 @@ import os
 import pytest
 import torch
 
-from devsafe import DeviceResolutionError, PeerGoneError, WeightPublisher, WeightSubscriber, device_id
+from devsafe import (
+    DeviceResolutionError,
+    PeerGoneError,
+    WeightPublisher,
+    WeightSubscriber,
+    device_id,
+    fingerprint,
+)
 from tests.device.test_move import Crossings
 from tests.device.test_weights import assert_same, network
 from tests.receivers import eventually, running
@@ -138,3 +145,52 @@ def test_ipc_to_another_card_and_to_a_process_that_cannot_see_the_trainers():
         with running(follow, cards(1), publisher.name) as (_, pipe):
             error, _ = pipe.recv()
     assert isinstance(error, DeviceResolutionError) and 'transport="host"' in str(error)
+
+
+def test_a_target_function_uploads_from_pinned_memory_and_pins_little():
+    source = {str(key): torch.full((2**17,), float(key), device="cuda") for key in range(9)}
+    engine, pinned, kept = {key: torch.empty_like(x) for key, x in source.items()}, [], {}
+
+    def load_weights(pairs):
+        for name, tensor in pairs:
+            pinned.append(tensor.is_pinned())
+            engine[name].copy_(tensor.neg_(), non_blocking=True)
+
+    with WeightPublisher(source) as publisher:
+        assert publisher.publish() == WeightSubscriber(publisher.name, load_weights).pull()
+        WeightSubscriber(publisher.name, kept.update).pull()
+    assert pinned == [True] * 9 and sum(tensor.is_pinned() for tensor in kept.values()) == 4
+    assert [(-held({key: engine[key]}), held({key: kept[key]})) for key in source] == [
+        (n, n) for n in range(9)
+    ]
+
+
+def test_a_load_hook_sees_tensors_on_the_targets_device():
+    source, target, seen = network("cpu"), network("cuda"), set()
+    target.register_load_state_dict_pre_hook(
+        lambda _, state, *rest: seen.update(x.device for x in state.values())
+    )
+    with WeightPublisher(source) as publisher, WeightSubscriber(publisher.name, target) as subscriber:
+        assert publisher.publish() == subscriber.pull()
+    assert seen == {target.mask.device}
+    assert_same(source, target)
+
+
+def test_a_fingerprint_is_the_hosts_and_takes_one_small_download():
+    model = network("cpu")
+    expected = [fingerprint(model), fingerprint(model, dtype=torch.bfloat16)]
+    model.cuda()
+    with Crossings() as crossings:
+        assert fingerprint(model) == expected[0]
+    table, sums = (nbytes for _, nbytes, _ in crossings.host_ends)
+    assert table == 2**21 and sums <= 8 * len(expected[0])
+    assert fingerprint(model, dtype=torch.bfloat16) == expected[1]
+
+
+def test_a_follower_outlives_a_killed_ipc_publisher():
+    target = state(0.0)
+    with running(lead, pipe_first=True) as (_, pipe):
+        follower = WeightSubscriber(name := pipe.recv(), target, follow=True, keep=True)
+        assert follower.pull() == 1
+    with WeightPublisher(state(5.0), name=name, transport="ipc") as publisher:
+        assert publisher.publish() == follower.pull() == 1 and held(target) == 5

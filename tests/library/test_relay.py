@@ -106,6 +106,7 @@ with local_cluster(num_cpus=0, num_gpus=0, object_store_memory=100 * 2**20) as c
         assert values == [40, 40]
         assert sum("." not in file for file in files) == 1, "both subscribers read one copy"
         until(lambda: relay.versions == {first: 40})
+        assert publisher.wait_for(40, timeout=60) and len(publisher.subscribers) == 1
 
         with pytest.warns(RuntimeWarning, match=f"did not reach node {first}") as caught:
             cluster.kill_node(first)
@@ -118,7 +119,7 @@ with local_cluster(num_cpus=0, num_gpus=0, object_store_memory=100 * 2**20) as c
         until(lambda: relay.versions == {second: 50})
         publish(1)
     assert ray.get(worker.follow.remote(51))[0] == [51, 51], "closing delivers the last version"
-    with pytest.raises(devsafe.PeerGoneError):
+    with pytest.raises(devsafe.PeerGoneError, match="has closed"):
         ray.get(worker.follow.remote(52))
     publisher.close()
 

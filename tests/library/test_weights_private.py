@@ -7,7 +7,6 @@ from torch.utils.hooks import RemovableHandle
 
 from devsafe._core._torch_private import (
     base_of,
-    copy_each,
     is_wrapper_tensor,
     layout_guard,
     metadata_of,
@@ -59,11 +58,6 @@ def test_a_state_dict_carries_each_modules_version():
     set_metadata(state, {"": {"version": 7}})
     module.load_state_dict(state)
     assert seen == [{"version": 7}]
-
-
-def test_lists_of_tensors_can_be_copied_with_a_cast():
-    copy_each(targets := [torch.zeros(1).half()], [torch.ones(1)])
-    assert targets[0] == 1
 
 
 def test_a_strided_shard_says_how_it_was_cut_before():

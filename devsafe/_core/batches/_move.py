@@ -105,9 +105,8 @@ def _start(walk: Walk, device: torch.device, dtype: torch.dtype | None, overlap:
     wait_for_copies_into(chain(walk.found, _behind_arrays(walk)))
     make_tensors(walk, device, dtype)
     found = walk.found
-    if (
-        device.type == "cpu" and dtype is None
-    ):  # Asking is_cpu is several times quicker than comparing devices.
+    # Asking is_cpu is several times quicker than comparing devices.
+    if device.type == "cpu" and dtype is None:
         found = [x for x in found if not x.is_cpu]
     moving = {
         id(x): x

@@ -68,11 +68,6 @@ class Walk:
             node.children.clear()
             node.parents.clear()
 
-    @property
-    def tensors(self) -> dict[int, Tensor]:
-        """Each tensor once, by its id."""
-        return {id(tensor): tensor for tensor in self.found}
-
     def places(self) -> dict[Place, Tensor]:
         return {(node, at): node.values[at] for node in self.nodes for at in node.tensors}
 

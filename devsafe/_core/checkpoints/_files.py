@@ -11,7 +11,7 @@ from io import BufferedReader
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from devsafe._core._errors import CheckpointError
+from devsafe._core._errors import CheckpointError, some
 
 # Matched in order against a file's first bytes.
 _FORMATS = {
@@ -32,9 +32,8 @@ class File:
     """A file as it was when the load began. Its links are followed then, and never again."""
 
     def __init__(self, path: Path) -> None:
-        self.path = (
-            path.parent.resolve() / path.name
-        )  # for messages, since a link's target may be named by a hash
+        # For messages, since a link's target may be named by a hash.
+        self.path = path.parent.resolve() / path.name
         self.target = self.path.resolve()
         if not self.target.is_file():
             raise CheckpointError(
@@ -145,10 +144,3 @@ def select(entries: dict[Any, Any], keys: list[str] | None, file: File) -> dict[
                 f"{file.path} has no key {key!r}. The closest that it has: {some(closest)}."
             )
     return {key: entries[key] for key in keys}
-
-
-def some(names: list[str]) -> str:
-    """The first few names, for a message."""
-    if len(names) > 20:
-        return f"{names[:20]} and {len(names) - 20:,} more"
-    return str(names)

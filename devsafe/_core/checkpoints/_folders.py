@@ -4,8 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from devsafe._core._errors import CheckpointError
-from devsafe._core.checkpoints._files import some
+from devsafe._core._errors import CheckpointError, some
 
 # What download tools add to a file's name, or put beside the file, until it is complete.
 _UNFINISHED = r".*\.(part|partial|incomplete|crdownload|download|aria2)"

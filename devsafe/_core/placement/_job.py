@@ -34,9 +34,7 @@ class Job:
     def __init__(self, env: Env, live: bool) -> None:
         self.env = env
         self.live = live  # It is this very process, and not a worker that the caller has described.
-        self.child = (
-            None  # its number, from 0, among the children that multiprocessing started for its parent
-        )
+        self.child = None  # its number, from 0, among its parent's children of multiprocessing
         self.rank = None  # among the ranks of all nodes, if it is one of several
         self.bound = None  # the GPU of `init_process_group(device_id=...)`
         if live and multiprocessing.parent_process():

@@ -1,6 +1,7 @@
 """Report this machine's cards, the device that a process would get, IPC, shared memory and known bugs."""
 
 import argparse
+import contextlib
 import json
 import platform
 import textwrap
@@ -89,16 +90,22 @@ def _visible() -> list[Any]:
     return [] if accelerator is None else visible(accelerator.type)
 
 
+def _own_card() -> Any:
+    cards = _visible()
+    if not cards:
+        return None
+    try:
+        return cards[devsafe.resolve_device().index or 0]
+    except devsafe.DeviceResolutionError:
+        return cards[0]
+
+
 def _ipc() -> Section:
     from devsafe._ipc._probe import probe_ipc
 
-    cards = _visible()
-    if not cards:
+    card = _own_card()
+    if card is None:
         return {"device": None, "works": None, "reason": "there is no card", "remedy": None}
-    try:
-        card = cards[devsafe.resolve_device().index or 0]
-    except devsafe.DeviceResolutionError:
-        card = cards[0]
     works, reason, _ = probe_ipc(card)
     remedy = "Do not pickle device tensors to other processes. devsafe.share stages them through the host."
     return {"device": str(card), "works": works, "reason": reason, "remedy": None if works else remedy}
@@ -112,8 +119,26 @@ def _shared_memory() -> Section:
     return {
         "folder": folder(),
         "free_bytes": free,
+        "registers": _registers(),
         "remedy": remedy if free < _LITTLE_SHARED_MEMORY else None,
     }
+
+
+def _registers() -> bool | None:
+    """Whether the driver pins a file of that folder. None if there is no GPU, or it is too full to ask."""
+    from devsafe._core._backend import register
+    from devsafe._ipc._regions import Region
+
+    card = _own_card()
+    if card is None:
+        return None
+    with contextlib.suppress(RuntimeError), contextlib.closing(Region.create("@doctor-", 2**16)) as region:
+        unregister = register(region.bytes, card)
+        if unregister is None:
+            return False
+        unregister()
+        return True
+    return None
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
@@ -155,7 +180,14 @@ def _ipc_lines(section: Section) -> list[str]:
 
 
 def _memory_lines(section: Section) -> list[str]:
-    return [f"{_size(section['free_bytes'])} free in {section['folder']}."]
+    lines = [f"{_size(section['free_bytes'])} free in {section['folder']}."]
+    if section["registers"]:
+        lines.append("The GPU reaches weights there directly.")
+    elif section["registers"] is False:
+        lines.append(
+            "The driver does not pin it, so weights cross through staging buffers. On CUDA, try a tmpfs."
+        )
+    return lines
 
 
 def _size(nbytes: int) -> str:
