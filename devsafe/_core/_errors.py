@@ -49,5 +49,5 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 def some(names: list[str]) -> str:
     """The first few names, for a message."""
     if len(names) > 20:
-        return f"{', '.join(names[:20])} and {len(names) - 20:,} more"
-    return ", ".join(names) or "nothing"
+        return f"{names[:20]} and {len(names) - 20:,} more"
+    return str(names)

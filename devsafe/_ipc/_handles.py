@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from devsafe._core import _backend, _torch_private
-from devsafe._core._errors import DevsafeError
+from devsafe._core._errors import DevsafeError, SharedMemoryError
 from devsafe._ipc._cards import SendersCard
 from devsafe._ipc._probe import first_line, probe_ipc
 
@@ -21,7 +21,7 @@ _exported: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionar
 _held_over_fork: list[Tensor] = []
 
 
-class ExportError(DevsafeError):
+class ExportError(SharedMemoryError):
     """A buffer cannot be given to other processes. Going through the host still works."""
 
 

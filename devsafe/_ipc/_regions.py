@@ -203,7 +203,7 @@ class Region:
 
     def close(self) -> None:
         """Release locks and, in the owner, remove the files. The mapping goes with its last reference."""
-        is_owner = self._owner_pid == os.getpid()
+        is_owner = self._owner_pid and self._owner_pid == os.getpid()  # `os` may be gone as Python exits.
         if is_owner:
             self.unlock()
         self._file.close()

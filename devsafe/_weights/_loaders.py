@@ -52,6 +52,8 @@ class Incoming(Iterator[tuple[str, Any]]):
 
     def _tensor(self, name: str, slot: Slot) -> torch.Tensor:
         extent = self._extents[name]
+        if len(self._pinned) == _MOST_PINNED:
+            wait_for_cards()  # They may be held only until their uploads have landed.
         if self._lease is not None and self._cards and extent.nbytes and len(self._pinned) < _MOST_PINNED:
             # A GPU reads pinned memory ten times as fast, but cannot be given the version itself to change.
             memory = staging_buffer(extent.nbytes, self._cards[0])

@@ -29,7 +29,7 @@ class MappingState:
         if contents.extras and self._borrowed and not parameters:
             raise DevsafeError(
                 f"The mapping shares its tensors with a model, as a state_dict() does, but its extra state "
-                f"({some(list(contents.extras))}) is a copy that cannot follow that model. {_REMEDY}"
+                f"{some(list(contents.extras))} is a copy that cannot follow that model. {_REMEDY}"
             )
         self.remember(contents)
 

@@ -32,15 +32,20 @@ _GRACE_SECONDS = 10
 # How many groups this process has made with each list of ranks. Its peers have counted the same.
 _made: Counter[str] = Counter()
 _inherited: list[Any] = []
+_has_failed = False
 
 
 @contextlib.contextmanager
 def reporting_failure() -> Iterator[None]:
     """Around the first look at a model. A rank that fails there does not even know which others wait for it."""
-    _report("")
+    global _has_failed
+    if _has_failed:  # Otherwise the store is left alone: a forked child shares its parent's connection to it.
+        _has_failed = False
+        _report("")
     try:
         yield
     except BaseException as error:
+        _has_failed = True
         _report(repr(error))
         raise
 
@@ -102,6 +107,9 @@ class Ranks:
         """Run `step` on every rank, and give each rank's result. If it fails on one, it raises on all."""
         try:
             result = step()
+        except PeerGoneError as error:
+            self._gather((False, error))
+            raise
         except Exception as error:
             self._gather((False, f"{type(error).__name__}: {error}"))
             raise
@@ -110,6 +118,8 @@ class Ranks:
             raise
         outcomes = self._gather((True, result))
         for rank, (succeeded, outcome) in zip(self.ranks, outcomes, strict=True):
+            if isinstance(outcome, PeerGoneError):  # Programs end on this one, so every rank must get it.
+                raise outcome
             if not succeeded:
                 raise DevsafeError(
                     f"Rank {rank} failed, so the call failed on every rank. It says: {outcome}"

@@ -4,6 +4,7 @@ import contextlib
 import os
 import struct
 import time
+import weakref
 from typing import NamedTuple
 
 from devsafe._ipc import _regions, _removal, _system
@@ -33,6 +34,7 @@ class Entry:
         if pid != self._pid:  # A forked child that pulls is a subscriber of its own.
             _regions.sweep(self._stem)
             self._region = Region.create(self._stem, _RECORD.size)
+            weakref.finalize(self, self._region.close)  # at exit too
         elif version == self._version:
             return
         self._region.memory[:] = _RECORD.pack(pid, version, time.monotonic_ns())

@@ -152,8 +152,8 @@ class WeightSubscriber:
 
     def _settle(self) -> None:
         """Let go of all but the version held, and tell the publisher which that is."""
-        self._reader.unpin(keeping=self._held if self._keep else 0)
         self._reader.entry.note(self._held)
+        self._reader.unpin(keeping=self._held if self._keep else 0)
 
     def _is_satisfied(self, at_least: int | None) -> bool:
         if at_least is None or self._held < at_least:

@@ -137,7 +137,7 @@ class Writer:
                 return number
         try:
             number = self._add_slot()
-        except (SharedMemoryError, _handles.ExportError) as error:
+        except SharedMemoryError as error:
             if latest and self._slots[latest].region.try_lock(exclusive=True):
                 return latest
             raise SharedMemoryError(f"Subscribers keep or are copying every version. {error}") from None

@@ -6,9 +6,7 @@ import io
 import itertools
 import os
 import pickle
-import signal
-import sys
-from multiprocessing.connection import Client, Listener
+from multiprocessing.connection import Listener
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from devsafe import share
+from tests.library.senders import first_snapshot, send, snapshot
 from tests.library.test_share import tensors
 from tests.library.weights import CONTEXT, posix, start
 from tests.processes import run_script
@@ -45,47 +44,6 @@ def described(value, seen):
     if isinstance(value, list | tuple | collections.deque):
         return type(value), [described(item, seen) for item in value]
     return value
-
-
-def snapshot(pickled):
-    """It comes as bytes, or torch would put its tensors in shared memory. They are spoilt once they are shared."""
-    batch = torch.load(io.BytesIO(pickled), weights_only=False)
-    parcel = share(batch)
-    spoil(batch)
-    return parcel
-
-
-def spoil(value):
-    if isinstance(value, torch.Tensor):
-        value.copy_(torch.ones(()))
-    elif isinstance(value, SimpleNamespace | dict):
-        spoil(list(getattr(value, "__dict__", value).values()))
-    elif isinstance(value, list | tuple | collections.deque):
-        for item in value:
-            spoil(item)
-
-
-def send(carrier, end, pickled, ending):
-    parcel = snapshot(pickled)
-    if carrier == "queue":
-        end.put(parcel)
-        end.close()
-        end.join_thread()
-    elif carrier == "pipe":
-        end.send(parcel)
-    elif carrier == "connection":
-        Client(end).send(parcel)
-    else:
-        end.write_bytes(pickle.dumps(parcel))
-    if ending == "closes the parcel":
-        parcel.close()
-    elif ending == "raises":
-        sys.stderr = None
-        raise RuntimeError
-    elif ending == "skips its exit handlers":
-        os._exit(0)
-    elif ending.startswith("SIG"):
-        os.kill(os.getpid(), getattr(signal, ending))
 
 
 def as_bytes(batch):
@@ -117,10 +75,6 @@ def test_a_parcel_opens_after_its_sender_has_ended(carrier, ending, tmp_path, sh
             assert described(receive().open(), {}) == described(copy.deepcopy(batch), {})
 
     check()
-
-
-def first_snapshot(rows):
-    return snapshot(rows[0])
 
 
 @settings(max_examples=3)

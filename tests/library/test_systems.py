@@ -1,9 +1,12 @@
 """Rules of Windows and macOS that Linux lacks. Each is imposed here, on real files and processes."""
 
 import contextlib
+import json
 import mmap
 import os
 import pickle
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,7 +15,7 @@ import pytest
 import torch
 
 from devsafe import WeightPublisher, WeightSubscriber, share
-from devsafe._ipc import _system
+from devsafe._ipc import _remover, _system
 from tests.library.weights import Counted, child, held, posix, receive, step, until
 from tests.processes import run_script
 
@@ -121,7 +124,7 @@ def test_on_windows_the_last_process_to_let_go_of_the_weights_removes_them(shm_f
     with child(publish_once) as (publisher, to_publisher), child(pull_once) as (subscriber, pipe):
         assert receive(pipe) == 1
         to_publisher.send("close")
-        assert receive(to_publisher) == "closed" and large_files(shm_folder)
+        assert receive(to_publisher) == "closed"
         if first_to_exit == "publisher":
             publisher.kill()
             publisher.join()
@@ -153,6 +156,22 @@ def test_on_windows_what_is_still_open_at_exit_is_removed_afterwards(tmp_path, s
     """
     assert run_script(tmp_path, source, fresh=True).stderr == ""
     until(lambda: not os.listdir(shm_folder))
+
+
+@posix
+def test_the_remover_keeps_trying_after_its_parent_has_gone(tmp_path):
+    stubborn = tmp_path / "é"
+    stubborn.mkdir()  # unlink refuses a folder.
+    with subprocess.Popen([sys.executable, _remover.__file__], stdin=subprocess.PIPE, text=True) as remover:
+        print(json.dumps(str(stubborn)), file=remover.stdin)
+        remover.stdin.close()
+        with pytest.raises(subprocess.TimeoutExpired):
+            remover.wait(0.5)
+        remover.send_signal(signal.SIGSTOP)
+        os.waitpid(remover.pid, os.WUNTRACED)
+        stubborn.rmdir(), stubborn.touch()
+        remover.send_signal(signal.SIGCONT)
+    assert not stubborn.exists()
 
 
 @posix

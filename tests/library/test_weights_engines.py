@@ -159,7 +159,7 @@ def test_only_the_adapters_travel_with_one_line_on_each_side():
     base = target.weight.clone()
     publisher = WeightPublisher(lambda: {n: p for n, p in source.named_parameters() if "lora_" in n})
     with pytest.warns(
-        UserWarning, match="Only in the target: weight, bias. Only in publisher .*: nothing"
+        UserWarning, match=r"Only in the target: \['weight', 'bias'\]. Only in publisher .*: \[\]"
     ) as said:
         subscriber = WeightSubscriber(publisher.name, target, strict=False)
         for _ in range(2):
@@ -184,7 +184,7 @@ def test_strict_false_still_refuses_no_match_and_a_misfit():
         ):
             with pytest.raises(WeightMismatchError, match=message):
                 WeightSubscriber(publisher.name, target, strict=False)
-        with pytest.warns(UserWarning, match="publisher .*: b, _extra_state"):
+        with pytest.warns(UserWarning, match=r"publisher .*: \['b', '_extra_state'\]"):
             subscriber = WeightSubscriber(publisher.name, target := {"a": torch.zeros(2)}, strict=False)
         assert publisher.publish() == subscriber.pull() and list(target) == ["a"] and target["a"].eq(1).all()
 

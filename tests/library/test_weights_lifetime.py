@@ -320,18 +320,27 @@ def interrupted(call, line):
 def test_ctrl_c_at_any_line_of_pull_leaves_one_whole_version(copy, shm_folder):
     source, target, line = Counted(), Counted(), 1
     with WeightPublisher(source) as publisher:
-        subscriber = WeightSubscriber(publisher.name, target, copy=copy, keep=True)
+        subscriber = WeightSubscriber(publisher.name, target, copy=copy)
         step(publisher, source)
         while interrupted(subscriber.pull, line):
             assert subscriber.version == held(target), line
-            if subscriber.version:
-                step(publisher, source), step(publisher, source)
-                subscriber.verify()
             subscriber.pull()
             step(publisher, source)
             line += 1
         assert line > 100
-        assert len(slots(shm_folder)) <= 5
+        assert len(slots(shm_folder)) <= 4
+
+
+def test_ctrl_c_at_any_line_of_pull_keeps_the_version_held():
+    with WeightPublisher({"w": torch.ones(1)}) as publisher:
+        subscriber = WeightSubscriber(publisher.name, {"w": torch.ones(1)}, keep=True)
+        assert publisher.publish() == subscriber.pull()
+        line = 1
+        while publisher.publish() and interrupted(subscriber.pull, line):
+            publisher.publish(), publisher.publish(), publisher.publish()
+            subscriber.verify()
+            line += 1
+    assert line > 100
 
 
 def test_ctrl_c_at_any_line_of_publish_leaves_one_whole_version():

@@ -13,7 +13,7 @@ import os, threading, time, pytest, torch, torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from devsafe import DevsafeError, WeightPublisher, WeightSubscriber, fingerprint
+from devsafe import DevsafeError, PeerGoneError, WeightPublisher, WeightSubscriber, fingerprint
 from devsafe._weights import _fingerprint, _ranks
 from devsafe._core.tensors import _pump
 from tests.library.sharded import Awkward, assert_same, gathered, join, train
@@ -125,6 +125,25 @@ def the_ranks_of_a_target_agree_on_one_version_while_the_trainer_runs_ahead():
     if rank == 0:
         trainer.join()
 
+def the_ranks_of_a_follower_go_on_together_and_all_hear_of_the_end():
+    target = {"w": distribute_tensor(torch.zeros(4), mesh, [Shard(0)])}
+    start = lambda value: WeightPublisher({"w": torch.full((4,), value)}, name="resumed") if rank == 0 else None
+    publisher = start(1.0)
+    follower = WeightSubscriber("resumed", target, timeout=60, follow=True)
+    for version, value in (9, 1.0), (3, 2.0):
+        if rank == 0:
+            publisher.publish(version)
+        assert follower.pull(timeout=60) == version and target["w"].full_tensor().eq(value).all()
+        del publisher
+        publisher = start(2.0)
+    assert follower.pull(timeout=1) is None
+    if rank == 0:
+        threading.Timer(0.3, publisher.close).start()
+    with pytest.raises(PeerGoneError) as caught:
+        follower.pull(timeout=60 * rank)  # The first rank has given up before the end comes.
+    assert caught.value.closed
+    follower.close()
+
 def a_sharded_target_with_a_hook_goes_through_load_state_dict():
     source, target, seen = fully_shard(Awkward(0), mesh=mesh), fully_shard(Awkward(1), mesh=mesh), []
     target.up.register_load_state_dict_post_hook(lambda *_: seen.append(1))
@@ -188,6 +207,7 @@ for check in (
     a_root_that_a_forward_pass_has_left_gathered,
     bare_dtensors_from_a_mapping_a_function_and_a_generator,
     the_ranks_of_a_target_agree_on_one_version_while_the_trainer_runs_ahead,
+    the_ranks_of_a_follower_go_on_together_and_all_hear_of_the_end,
     a_sharded_target_with_a_hook_goes_through_load_state_dict,
     a_rank_that_fails_before_the_ranks_meet_is_an_error_on_the_others,
     the_advice_for_a_gathered_root_works,

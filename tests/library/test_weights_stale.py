@@ -184,5 +184,5 @@ def test_without_copy_what_shares_memory_with_another_tensor_is_still_updated():
 
 
 def test_the_advice_for_a_model_on_meta_names_the_buffers_that_no_sync_fills():
-    with pytest.raises(DevsafeError, match=r"to_empty.*no sync fills: mean\."):
+    with pytest.raises(DevsafeError, match=r"to_empty.*no sync fills: \['mean'\]"):
         sync(network(), network().to("meta"))

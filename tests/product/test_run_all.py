@@ -12,7 +12,7 @@ import nbformat
 import psutil
 import pytest
 
-from devsafe import cli
+from devsafe._tools import cli
 from tests.processes import ROOT, environment, run
 
 SLEEPER = """

@@ -65,11 +65,10 @@ def test_a_full_card_raises_torchs_own_error_and_keeps_nothing(tmp_path):
         gc.collect()
         assert torch.cuda.memory_allocated() == 0
 
-        # A snapshot that does not fit beside its source goes through the host.
+        # A default snapshot needs no room beside its source.
         x = torch.ones(2**21, device="cuda")
-        with pytest.warns(devsafe.StagingWarning, match="out of memory"):
-            parcel = devsafe.share(x)
-            assert parcel.transport == "host"
-        assert parcel.open("cpu").eq(1).all()
+        assert devsafe.share(x).open("cpu").eq(1).all()
+        with pytest.raises(devsafe.DevsafeError, match='out of memory.*transport="host"'):
+            devsafe.share(x, transport="ipc")
     """
     run_script(tmp_path, source, sim="--memory 14MiB")

@@ -103,9 +103,9 @@ with syncing(source, torch.bfloat16) as sync:
     assert copies(sync) <= 4
 
 large = {"w": torch.ones(2**20, device=card)}
-with pytest.warns(devsafe.StagingWarning, match="no room") as said:
+with pytest.warns(devsafe.StagingWarning, match="out of memory") as said:
     assert WeightPublisher(large, transport="auto").transport == "host"
-with pytest.raises(devsafe.SharedMemoryError, match='no room.*transport="host"'):
+with pytest.raises(devsafe.SharedMemoryError, match='out of memory.*transport="host"'):
     WeightPublisher(large, transport="ipc")
 assert len(said) == 1
 """

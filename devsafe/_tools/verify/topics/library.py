@@ -100,13 +100,18 @@ def _open(parcel: Any, step: int, device: torch.device, *where: torch.device) ->
     _expect_state(parcel.open(*where), step, device)
 
 
-@check(("auto", "host", "copy"), cards=0)
+@check(("ipc", "host", "copy"), cards=0)
 def share_reaches_another_process(rig: Rig, transport: str) -> str:
     """share carries a batch to another process, and leaves the sender's tensors intact."""
     batch = _state(1, rig.card)
-    with warnings.catch_warnings(action="ignore", category=devsafe.StagingWarning), peer() as other:
+    with peer() as other:
         rig.stall()
-        parcel = devsafe.share(batch, transport=transport)
+        try:
+            parcel = devsafe.share(batch, transport=transport)
+        except devsafe.SharedMemoryError:
+            if transport != "ipc":
+                raise
+            parcel = devsafe.share(batch, transport="host")  # A refusal is right where handles fail.
         other.call(_open, parcel, 1, rig.card, rig.card)
     _expect_state(batch, 1, rig.card)
     return f"by {parcel.transport}"
@@ -115,7 +120,7 @@ def share_reaches_another_process(rig: Rig, transport: str) -> str:
 @check(backends=("cuda",), cards=2)
 def share_follows_the_physical_card(rig: Rig) -> None:
     """A parcel opens on the card that it came from, whatever that card's index is in the receiver."""
-    with warnings.catch_warnings(action="ignore", category=devsafe.StagingWarning), peer() as other:
+    with peer() as other:
         other.call(swap_first_cards, rig)
         parcel = devsafe.share(_state(1, rig.card))
         other.call(_open, parcel, 1, rig.device(1))
