@@ -1,5 +1,6 @@
 """Compiles the native code, once per torch build, into the user's cache."""
 
+import ctypes
 import fcntl
 import hashlib
 import os
@@ -22,6 +23,7 @@ INSTALL = (
 
 
 def library() -> Path:
+    """The path of the compiled simulator, which this process has proved that it can load."""
     if reason := misfit():
         raise RuntimeError(reason)
     digest = hashlib.sha256(f"{torch.version.git_version} {platform.machine()}".encode())
@@ -29,7 +31,8 @@ def library() -> Path:
         digest.update(source.read_bytes())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "devsafe")
     target = cache / f"sim-{torch.__version__}-{digest.hexdigest()[:12]}.so"
-    if target.exists():
+    # Environments share the cache, and one may be unable to load what another's compiler made.
+    if _load_error(target) is None:
         return target
     try:
         cache.mkdir(parents=True, exist_ok=True)
@@ -40,11 +43,20 @@ def library() -> Path:
         ) from None
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not target.exists():  # a process that held the lock may have built it
+        if _load_error(target) is not None:  # a process that held the lock may have built it
+            target.unlink(missing_ok=True)
             _compile(target)
     finally:
         os.close(lock)
     return target
+
+
+def _load_error(path: Path) -> OSError | None:
+    try:
+        ctypes.CDLL(str(path))
+    except OSError as error:
+        return error
+    return None
 
 
 def _compiler() -> list[str]:
@@ -59,8 +71,9 @@ def _compiler() -> list[str]:
 def _compile(target: Path) -> None:
     root = Path(torch.__file__).parent
     partial = target.with_suffix(f".{os.getpid()}.partial")
+    compiler = _compiler()
     command = [
-        *_compiler(),
+        *compiler,
         "-std=c++20",
         "-O1",
         "-DNDEBUG",
@@ -80,6 +93,13 @@ def _compile(target: Path) -> None:
             raise RuntimeError(
                 f"The simulator did not compile against torch {torch.__version__}:\n{done.stderr[-4000:]}\n"
                 f"It needs a C++20 compiler, such as GCC 11 or later. {INSTALL}"
+            )
+        if error := _load_error(partial):
+            raise RuntimeError(
+                f"{shutil.which(compiler[0])} compiled the simulator, but this process cannot load it: {error}\n"
+                "If a symbol or a version is missing, the compiler is newer than the C++ library that torch loaded: "
+                "name the system's own compiler, as in CXX=/usr/bin/g++. If the file cannot be mapped, its folder "
+                "is mounted noexec: set XDG_CACHE_HOME to another."
             )
         partial.replace(target)
     finally:

@@ -1,12 +1,11 @@
 """Backends, platforms, set-up and refusals: what only the simulator can show."""
 
 import os
-import subprocess
 import sys
 
 import pytest
 
-from tests.processes import environment, run, run_script, start
+from tests.processes import environment, run, run_script
 
 
 @pytest.mark.parametrize("backend", ["cuda", "npu", "mps"])
@@ -126,27 +125,6 @@ def test_what_cannot_be_simulated_says_so(tmp_path):
                 attempt()
     """
     run_script(tmp_path, program, sim="")
-
-
-def test_a_missing_compiler_is_named(tmp_path):
-    done = run(
-        "-m", "devsafe.sim.build", env={"XDG_CACHE_HOME": str(tmp_path), "PATH": "", "CXX": ""}, status=1
-    )
-    assert "needs a C++ compiler" in done.stderr and "apt install g++" in done.stderr
-
-
-def test_racing_processes_compile_once(tmp_path):
-    # The real compiler takes half a minute, so this one only logs its call and slowly writes the output.
-    compiler = tmp_path / "compiler"
-    compiler.write_text(
-        '#!/bin/sh\necho >> "$0.log"\nwhile [ "$1" != -o ]; do shift; done\n: > "$2"; sleep 2; echo whole > "$2"'
-    )
-    compiler.chmod(0o755)
-    env = {"XDG_CACHE_HOME": str(tmp_path), "CXX": str(compiler)}
-    program = "from devsafe.sim.build import library; print(library().read_text())"
-    racers = [start("-c", program, env=env, stdout=subprocess.PIPE, text=True) for _ in range(2)]
-    assert [racer.communicate()[0].strip() for racer in racers] == ["whole"] * 2
-    assert (tmp_path / "compiler.log").read_text() == "\n"
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,9 @@
 
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
+#include <cxxabi.h>
+
+#include <exception>
 #include <sstream>
 
 #include "state.h"
@@ -49,6 +52,13 @@ void supply_autograd_fallback() {
 }  // namespace
 
 extern "C" {
+
+// GCC 14 and later call this when an exception leaves a noexcept function. Their libstdc++ defines it, but torch may
+// have loaded the system's older one, as it does beside conda's compiler.
+[[gnu::visibility("hidden")]] void __cxa_call_terminate(void* exception) noexcept {
+  if (exception) abi::__cxa_begin_catch(exception);  // so that std::terminate prints it
+  std::terminate();
+}
 
 const char* sim_install(const char* backend, const char* checked, double late, int64_t seed, int64_t max_pinned) {
   static std::string error;
