@@ -8,7 +8,7 @@ TORCH ?= 2.9.1
 SYSTEM := $(if $(filter Windows_NT,$(OS)),Windows,$(shell uname -s))
 
 # Before anything is installed. The first goal is the default.
-ON_THE_SIMULATOR := run-all lab notebooks test test-host test-device wheel-check bench opinfo stacks notebook-variants
+ON_THE_SIMULATOR := run-all lab notebooks test test-host test-device wheel-check bench opinfo stacks notebook-variants gpu-rehearsal
 ifneq ($(SYSTEM),Linux)
 ifneq ($(filter $(ON_THE_SIMULATOR),$(or $(MAKECMDGOALS),run-all)),)
 $(info This runs on the GPU simulator, which needs Linux. The library itself works here: `pip install .` and `make test-library`.)
@@ -23,7 +23,7 @@ $(error Linux is needed)
 endif
 endif
 
-.PHONY: run-all test test-host test-device test-library test-torch test-wine lab lint notebooks wheel-check bench chaos opinfo stacks gpu-check clean
+.PHONY: run-all test test-host test-device test-library test-torch test-wine lab lint notebooks wheel-check bench chaos opinfo stacks gpu-check gpu-rehearsal clean
 
 run-all: $(VENV)/.notebooks  ## execute the notebooks into build/notebooks; ONLY=04 picks one
 	$(BIN)/devsafe run-all $(addprefix --only ,$(ONLY))
@@ -90,8 +90,14 @@ opinfo: $(VENV)/.dev  ## every operator of torch's database, simulated against t
 stacks: $(VENV)/.stacks  ## other projects' training stacks, simulated and checked
 	$(BIN)/pytest -q tests/stacks/test_stacks.py
 
-gpu-check:  ## on a real card, with the torch, safetensors and pytest of $(PYTHON); rewrites data/hardware
-	$(PYTHON) -m benchmarks.gpu_check
+STAGES ?=
+OUT ?= data/hardware
+gpu-check:  ## on a real GPU, with the packages of $(PYTHON); STAGES="weights load" picks some, and OUT= the folder
+	$(PYTHON) -m benchmarks.gpu_check --out "$(OUT)" $(STAGES)
+
+gpu-rehearsal: $(VENV)/.dev  ## the same stages on the simulator, into build/gpu-rehearsal
+	$(BIN)/python -m devsafe.sim.build
+	$(BIN)/python -m benchmarks.gpu_check --rehearse --out build/gpu-rehearsal $(STAGES)
 
 clean:
 	rm -rf build dist

@@ -12,6 +12,7 @@ import torch
 from devsafe._tools.verify import record
 
 DATA = Path(__file__).parent.parent / "data"
+HARDWARE = DATA / "hardware"
 PACKAGES = ("torch", "safetensors", "tensordict", "torchrl", "accelerate", "transformers", "ray")
 
 
@@ -27,5 +28,15 @@ def machine(simulated: bool) -> dict[str, Any]:
     }
 
 
+def is_hardware_folder(folder: Path) -> bool:
+    return folder.resolve().is_relative_to(HARDWARE.resolve())
+
+
 def save(path: str | Path, rows: list[dict[str, Any]], *, command: str, simulated: bool = False) -> None:
+    """`simulated` is for a process that is not itself on the simulator, but measured others that were."""
+    simulated = simulated or bool(os.environ.get("DEVSAFE_SIM"))
+    if simulated and is_hardware_folder(Path(path).parent):
+        raise ValueError(
+            f"{path} would be a record of hardware, but this run was simulated. Write it elsewhere."
+        )
     record.write(path, command, machine(simulated), rows)

@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+from tests.processes import run_script
+
 
 def network():
     torch.manual_seed(0)
@@ -95,8 +97,16 @@ def test_copies_with_pinned_memory_are_replayed():
     assert target.tolist() == [6, 6]
 
 
-def test_a_graph_needs_a_side_stream_and_a_capture():
-    with pytest.raises(RuntimeError, match="non-default stream"):
-        torch.cuda.CUDAGraph().capture_begin()
+def test_a_capture_needs_a_side_stream(tmp_path):
+    # In a process of its own: up to torch 2.11, the refusal leaves the generator marked as capturing.
+    program = """
+        import pytest, torch
+        with pytest.raises(RuntimeError, match="non-default stream"):
+            torch.cuda.CUDAGraph().capture_begin()
+    """
+    run_script(tmp_path, program)
+
+
+def test_a_replay_needs_a_capture():
     with pytest.raises(RuntimeError, match="without a preceding successful capture"):
         torch.cuda.CUDAGraph().replay()
