@@ -97,7 +97,7 @@ gpu-check:  ## on a real GPU, with the packages of $(PYTHON); STAGES="weights lo
 
 gpu-rehearsal: $(VENV)/.dev  ## the same stages on the simulator, into build/gpu-rehearsal
 	$(BIN)/python -m devsafe.sim.build
-	$(BIN)/python -m benchmarks.gpu_check --rehearse --out build/gpu-rehearsal $(STAGES)
+	$(BIN)/python -m benchmarks.gpu_check --rehearse --limit 900 --out build/gpu-rehearsal $(STAGES)
 
 clean:
 	rm -rf build dist
