@@ -1,107 +1,24 @@
-"""`sync` on a real LLM, whose engine and workers are other processes. worker.py says what is stood in for."""
+"""`sync` and `verify` on a real LLM, whose engine and workers are other processes. worker.py says what is stood in for."""
 
 import secrets
-import threading
-import time
 
 import pytest
 import torch
-from transformers import Qwen3Config, Qwen3ForCausalLM
-from vllm import LLM, SamplingParams
 from vllm.config import WeightTransferConfig
 
 from devsafe import DevsafeError, PeerGoneError, WeightMismatchError, WeightPublisher
-from devsafe.integrations.vllm import sync
-
-# vLLM pads this vocabulary to 256 rows. Biases take another path through its reload than weights do.
-SIZES = {"vocab_size": 250, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
-HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "attention_bias": True}
-FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+from devsafe.integrations.vllm import sync, verify
+from tests.vllm.engines import DEVICE, Offline, first_values, running_ahead, train
 
 # vLLM's Qwen3 has no bias in o_proj.
 pytestmark = pytest.mark.filterwarnings("ignore:vLLM's loader has no use for")
 
 
-def train(model):
-    for parameter in model.parameters():
-        parameter.data.copy_(torch.randn(parameter.shape))
-    return model
-
-
-def shard(weights, name, rank, ranks):
-    """What vLLM's parameter `name` must hold on `rank`."""
-    for fused, parts in FUSED.items():
-        if fused in name:
-            return torch.cat([weights[name.replace(fused, part)].chunk(ranks)[rank] for part in parts])
-    if name.endswith(("o_proj.weight", "down_proj.weight")):
-        return weights[name].chunk(ranks, dim=1)[rank]
-    if name.endswith(("embed_tokens.weight", "lm_head.weight")):
-        return torch.nn.functional.pad(weights[name], (0, 0, 0, 6)).chunk(ranks)[rank]
-    return weights[name]
-
-
-class Engine:
-    def __init__(self, folder, ranks, tied):
-        self.folder, self.ranks, self.tied = folder, ranks, tied
-        self.trainer().cpu().save_pretrained(folder)
-        self.llm = LLM(
-            str(folder),
-            weight_transfer_config=WeightTransferConfig(backend="devsafe"),
-            tensor_parallel_size=ranks,
-            worker_cls="tests.vllm.worker.Worker",
-            dtype="bfloat16",
-            max_model_len=512,
-            enforce_eager=True,
-            skip_tokenizer_init=True,
-        )
-        self.addresses = self.llm.collective_rpc("save_parameters", args=(str(folder),))
-
-    def trainer(self, **changes):
-        config = Qwen3Config(**{**SIZES, **HEADS, "tie_word_embeddings": self.tied, **changes})
-        return train(Qwen3ForCausalLM(config)).to(DEVICE)
-
-    def parameters(self):
-        # CUDA graphs would go on reading the old addresses.
-        assert self.llm.collective_rpc("save_parameters", args=(str(self.folder),)) == self.addresses
-        return [torch.load(self.folder / f"{rank}.pt") for rank in range(self.ranks)]
-
-    def assert_holds(self, trainer):
-        weights = {name: value.cpu().bfloat16() for name, value in trainer.state_dict().items()}
-        for rank, parameters in enumerate(self.parameters()):
-            assert len(parameters) == 3 + 9 * SIZES["num_hidden_layers"]
-            for name, parameter in parameters.items():
-                assert torch.equal(parameter, shard(weights, name, rank, self.ranks)), (name, rank)
-
-    def assert_refuses(self, name, error, message):
-        before = self.parameters()
-        with pytest.raises(error, match=message):
-            sync(self.llm, name)
-        torch.testing.assert_close(self.parameters(), before, rtol=0, atol=0)
-        self.cached_tokens()  # The engine still serves.
-
-    def cached_tokens(self):
-        prompt = {"prompt_token_ids": [7] * 300}
-        (output,) = self.llm.generate(prompt, SamplingParams(max_tokens=1), use_tqdm=False)
-        return output.num_cached_tokens
-
-
 @pytest.fixture(scope="module", params=[(1, False), (2, True)], ids=["tp1-untied", "tp2-tied"])
 def engine(request, tmp_path_factory):
-    engine = Engine(tmp_path_factory.mktemp("engine"), *request.param)
-    yield engine
-    engine.llm.llm_engine.engine_core.shutdown()
-
-
-@pytest.fixture
-def trainer(engine):
-    return engine.trainer()
-
-
-@pytest.fixture
-def publisher(trainer):
-    with WeightPublisher(trainer) as publisher:
-        yield publisher
+    ranks, tied = request.param
+    with Offline(tmp_path_factory.mktemp("engine"), ranks=ranks, tied=tied) as engine:
+        yield engine
 
 
 def test_the_engine_follows_the_trainer(engine, trainer, publisher):
@@ -160,33 +77,16 @@ def test_the_prefix_cache_is_reset_only_for_a_newer_version(engine, trainer, pub
 
 
 def test_all_ranks_take_one_version_of_a_trainer_that_runs_ahead(engine):
-    values = {name: torch.zeros(value.shape) for name, value in engine.trainer().state_dict().items()}
-    stop, versions = threading.Event(), []
-
-    def run_ahead():
-        while not stop.is_set():
-            time.sleep(0.001)
-            for value in values.values():
-                value.add_(1).remainder_(256)  # bfloat16 holds these exactly
-            publisher.publish()
-
-    with WeightPublisher(values) as publisher:
-        publisher.publish()
-        thread = threading.Thread(target=run_ahead)
-        thread.start()
-        try:
-            for _ in range(20):
-                versions.append(sync(engine.llm, publisher.name))
-                rows = [value[0] for parameters in engine.parameters() for value in parameters.values()]
-                assert {row.max().item() for row in rows} == {(versions[-1] - 1) % 256}
-        finally:
-            stop.set()
-            thread.join()
+    versions = []
+    with running_ahead(engine, pause=0.001) as publisher:
+        for _ in range(20):
+            versions.append(sync(engine.llm, publisher.name))
+            assert first_values(engine.parameters()) == {(versions[-1] - 1) % 256}
     assert versions[-1] > versions[0] + len(versions)
 
 
 def test_a_missing_publisher_is_refused(engine):
-    engine.assert_refuses("nobody", PeerGoneError, "No publisher called 'nobody'")
+    assert not engine.assert_refuses("nobody", PeerGoneError, "No publisher called 'nobody'").closed
 
 
 def test_a_publisher_with_no_version_is_refused_until_it_has_one(engine, trainer, publisher):
@@ -202,7 +102,7 @@ def test_the_last_version_outlives_its_publisher(engine, trainer, publisher):
     publisher.close()
     assert sync(engine.llm, publisher.name) == 2
     engine.assert_holds(trainer)
-    engine.assert_refuses(publisher.name, PeerGoneError, "closed or died")
+    assert engine.assert_refuses(publisher.name, PeerGoneError, "has closed").closed
 
 
 def test_a_restarted_publisher_is_reported_and_then_followed(engine, trainer):
@@ -264,12 +164,88 @@ def test_a_load_that_fails_on_one_rank_is_reported_and_repaired(engine, trainer,
     assert publisher.publish() == sync(engine.llm, publisher.name)
     train(trainer)
     publisher.publish()
-    engine.llm.collective_rpc("fail_next_load", args=(engine.ranks - 1,))
+    engine.call("fail_next_load", "0", str(engine.ranks - 1))
     with pytest.raises(DevsafeError, match=r"no room for a layer.*may hold a mix"):
         sync(engine.llm, publisher.name)
     engine.parameters()  # None is left on the meta device.
     assert sync(engine.llm, publisher.name) == 2
     engine.assert_holds(trainer)
+
+
+def test_the_loader_is_fed_while_the_version_is_read(engine, trainer, publisher):
+    publisher.publish()
+    engine.call("watch_next_load")
+    sync(engine.llm, publisher.name)
+    for seen in engine.call("watched"):
+        assert seen["count"] == len(trainer.state_dict())
+        # vLLM itself holds the parts of a fused layer until it has all six, and a padded embedding to the end.
+        assert seen["most_alive"] <= 8
+        assert seen["pinned"] == (seen["count"] if DEVICE == "cuda" else 0)
+
+
+def test_verify_judges_the_version_held_however_far_the_trainer_runs_on(engine, trainer, publisher):
+    assert publisher.publish() == sync(engine.llm, publisher.name)
+    before = engine.parameters()
+    engine.cached_tokens()
+    for _ in range(4):
+        train(trainer)
+        publisher.publish()
+    assert verify(engine.llm, publisher.name) == 1
+    torch.testing.assert_close(engine.parameters(), before, rtol=0, atol=0)
+    assert engine.cached_tokens() > 0
+    assert sync(engine.llm, publisher.name) == 5
+    publisher.close()
+    assert verify(engine.llm, publisher.name) == 5
+
+
+def test_verify_names_one_flipped_bit_and_leaves_it_for_sync_to_repair(engine, trainer, publisher):
+    assert publisher.publish() == sync(engine.llm, publisher.name)
+    weight, bias = "model.layers.0.mlp.gate_up_proj.weight", "model.layers.1.self_attn.qkv_proj.bias"
+    engine.call("flip_last_bit", "0", str(engine.ranks - 1), weight, bias)
+    before = engine.parameters()
+    for _ in range(2):
+        with pytest.raises(WeightMismatchError) as caught:
+            verify(engine.llm, publisher.name)
+        assert f" in replica 0, rank {engine.ranks - 1}: {weight}, {bias}. Sync" in str(caught.value)
+    torch.testing.assert_close(engine.parameters(), before, rtol=0, atol=0)
+    assert sync(engine.llm, publisher.name) == verify(engine.llm, publisher.name) == 1
+    engine.assert_holds(trainer)
+
+
+def test_verify_sees_weights_that_rolled_back_on_waking(engine, trainer, publisher):
+    assert publisher.publish() == sync(engine.llm, publisher.name)
+    old = engine.parameters()
+    train(trainer)
+    assert publisher.publish() == sync(engine.llm, publisher.name)
+    engine.call("restore_parameters", str(engine.folder))
+    with pytest.raises(WeightMismatchError, match="differs from version 2") as caught:
+        verify(engine.llm, publisher.name)
+    names = ", ".join(name for name in old[0] if not (engine.tied and name == "lm_head.weight"))
+    assert all(f"rank {rank}: {names}" in str(caught.value) for rank in range(engine.ranks))
+    torch.testing.assert_close(engine.parameters(), old, rtol=0, atol=0)
+
+
+def test_verify_takes_nan_for_itself(engine, trainer, publisher):
+    trainer.model.norm.weight.data[3] = torch.nan
+    assert publisher.publish() == sync(engine.llm, publisher.name) == verify(engine.llm, publisher.name)
+    train(trainer)
+    assert publisher.publish() == sync(engine.llm, publisher.name)
+
+
+def test_a_verify_that_fails_leaves_the_weights(engine, trainer, publisher):
+    assert publisher.publish() == sync(engine.llm, publisher.name)
+    engine.call("fail_next_load", "0", str(engine.ranks - 1))
+    with pytest.raises(DevsafeError, match=r"no room for a layer.*as they were"):
+        verify(engine.llm, publisher.name)
+    engine.assert_holds(trainer)
+    assert sync(engine.llm, publisher.name) == verify(engine.llm, publisher.name) == 1
+
+
+def test_verify_needs_a_sync_with_that_publisher(engine, publisher):
+    publisher.publish()
+    with pytest.raises(DevsafeError, match="Call sync first"):
+        verify(engine.llm, publisher.name)
+    assert sync(engine.llm, publisher.name) == verify(engine.llm, publisher.name)
 
 
 def test_vllms_own_calls_drive_the_back_end(engine, trainer, publisher):

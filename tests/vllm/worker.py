@@ -1,11 +1,16 @@
 """vLLM's GPU worker, less what needs its kernels: device set-up, the KV cache's memory and the forward pass."""
 
+import weakref
+
 import torch
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.worker_base import CompilationTimes
+
+# The wheel has no CPU kernel that repacks experts. This one also gives them another layout than the checkpoint's.
+torch.ops._C.prepack_moe_weight = lambda weight, output, isa: output.copy_(weight.flip(-1))
 
 
 class Runner:
@@ -49,7 +54,7 @@ class Worker(gpu_worker.Worker):
 
     def init_device(self):
         if torch.cuda.is_available():
-            self.device = torch.device("cuda", self.rank)
+            self.device = torch.device("cuda", self.rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
         else:
             import vllm.v1.worker.cpu.shm  # noqa: F401  vLLM's own replacements for torch.accelerator
@@ -81,11 +86,27 @@ class Worker(gpu_worker.Worker):
             fields["req_id_to_index"] = {request: index for index, request in enumerate(requests)}
         return ModelRunnerOutput(**fields)
 
+    def execute_dummy_batch(self):
+        pass
+
+    # The rest are for the tests. Their arguments are text, as a server passes them.
+
+    def is_at(self, replica, rank):
+        return (self.parallel_config.data_parallel_index, self.rank) == (int(replica), int(rank))
+
+    def file_in(self, folder):
+        return f"{folder}/{self.parallel_config.data_parallel_index}-{self.rank}.pt"
+
     def save_parameters(self, folder):
         parameters = dict(self.get_model().named_parameters(remove_duplicate=False))
         assert {parameter.device for parameter in parameters.values()} == {self.device}
-        torch.save({name: value.data.cpu() for name, value in parameters.items()}, f"{folder}/{self.rank}.pt")
+        torch.save({name: value.data.cpu() for name, value in parameters.items()}, self.file_in(folder))
         return [parameter.data_ptr() for parameter in parameters.values()]
+
+    def restore_parameters(self, folder):
+        """What waking leaves, if the weights come back from a copy that is older than the last sync."""
+        for name, value in torch.load(self.file_in(folder)).items():
+            self.get_model().get_parameter(name).data.copy_(value)
 
     def discard_parameters(self, rank):
         """What waking from sleep(level=2) leaves. The real one needs CUDA's virtual memory calls."""
@@ -93,15 +114,46 @@ class Worker(gpu_worker.Worker):
             for parameter in self.get_model().parameters():
                 parameter.data.zero_()
 
-    def fail_next_load(self, rank):
-        """Run out of memory halfway through the next load of real weights."""
-        model = self.get_model()
+    def flip_last_bit(self, replica, rank, *names):
+        if self.is_at(replica, rank):
+            for name in names:
+                self.get_model().get_parameter(name).data.view(-1).view(torch.int16)[-1] ^= 1
+
+    def fail_next_load(self, replica, rank, times="1"):
+        """Run out of memory halfway through the next loads of real weights."""
+        model, left = self.get_model(), int(times)
+        load = model.load_weights
 
         def fail(weights):
-            del model.model.load_weights
+            nonlocal left
             pairs = list(weights)
-            model.model.load_weights(pairs[: len(pairs) // 2])
+            if pairs[0][1].is_meta:
+                return load(pairs)
+            left -= 1
+            if not left:
+                model.load_weights = load
+            load(pairs[: len(pairs) // 2])
             raise torch.OutOfMemoryError("no room for a layer")
 
-        if rank == self.rank:
-            model.model.load_weights = fail
+        if self.is_at(replica, rank):
+            model.load_weights = fail
+
+    def watch_next_load(self):
+        model, alive = self.get_model(), weakref.WeakSet()
+        load = model.load_weights
+        self.seen = {"count": 0, "pinned": 0, "most_alive": 0}
+
+        def watch(weights):
+            for name, tensor in weights:
+                if not tensor.is_meta:
+                    model.load_weights = load
+                    alive.add(tensor.untyped_storage())
+                    self.seen["count"] += 1
+                    self.seen["pinned"] += tensor.is_pinned()
+                    self.seen["most_alive"] = max(self.seen["most_alive"], len(alive))
+                yield name, tensor
+
+        model.load_weights = lambda weights: load(watch(weights))
+
+    def watched(self):
+        return self.seen
