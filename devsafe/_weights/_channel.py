@@ -18,38 +18,41 @@
 # reused, so a reader cannot mistake a restarted writer's versions for those of its own.
 #
 # When the writer ends, the files lose their names, and a reader has only what it has open: the head and the
-# first two slots. If the last version is anywhere else, a copy of it is appended to the head's file first.
+# first two slots. If one still needs a last version that is anywhere else, a copy is appended to the head's file first.
 
 import ast
 import contextlib
+import hashlib
+import math
 import operator
-import weakref
-from collections.abc import Callable
+import re
+import time
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from devsafe._core import _backend
-from devsafe._core._errors import DevsafeError, PeerGoneError, SharedMemoryError, warn
+from devsafe._core._errors import DevsafeError, PeerGoneError, SharedMemoryError
 from devsafe._core.tensors import _pump
 from devsafe._core.tensors._bytes import memory_of
-from devsafe._core.tensors._layout import aligned
+from devsafe._core.tensors._layout import Extent, aligned
 from devsafe._ipc import _handles, _regions
 from devsafe._ipc._cards import SendersCard
 from devsafe._ipc._regions import Region
+from devsafe._weights import _roster
 from devsafe._weights._manifest import Manifest
+from devsafe._weights._registration import Registration
 
-THIS_FORMAT = 2
+THIS_FORMAT = 3
 FIRST_SLOTS = (1, 2)
 # Every region begins with 64-bit words. LENGTH bytes follow: a head's manifest, or a slot's body.
 HEADER = 64
 VERSION, LENGTH = 0, 1
-# A head's other words: the latest slot, the format once readers may join, whether the writer has won its name,
-# and where in the file the last version has been appended.
-SLOT, FORMAT, NAMED, APPENDED = 2, 3, 4, 5
-# A slot's: the length of the extra state after its body, and whether it is gone or has ever been pulled.
-EXTRA, RETIRED, PULLED = 2, 3, 4
+# A head's other words: the latest slot, the format once readers may join, where in the file the last version has
+# been appended, whether the writer has ended by close(), and when and how quickly the latest version was written.
+SLOT, FORMAT, APPENDED, CLOSED, PUBLISHED_AT, DURATION = 2, 3, 4, 5, 6, 7
+# A slot's: the length of the extra state after its body, and whether it is gone.
+EXTRA, RETIRED = 2, 3
 # On a card, a version's bytes follow a stamp, which shows whether a dead writer's memory can still be read.
 STAMP, STAMP_BYTES = 0xA5, 256
 
@@ -74,7 +77,7 @@ class Slot:
         self.words = memoryview(region.memory)[start : self.body].cast("Q")
         self.on_card: Tensor | None = None  # the stamp and the bytes, once opened
         self._buffer: Tensor | None = None
-        self._unregister: Callable[[], object] | None = None
+        self._registration = Registration(region)
 
     @property
     def version(self) -> int:
@@ -106,11 +109,10 @@ class Slot:
             self.region.write(self.body + self.words[LENGTH], extra)
         self.words[EXTRA] = len(extra)
 
-    def register(self, card: torch.device | None) -> None:
-        """Let `card` reach the slot directly, if the driver will. That is slow, so it is tried once."""
-        if card is not None and self._unregister is None:
-            self._unregister = weakref.finalize(self, _backend.register(self.region.bytes, card) or bool)
-            self._unregister.atexit = False
+    def register(self, card: torch.device | None, extents: list[Extent]) -> None:
+        """Let `card` reach these parts of the body directly, if the driver will."""
+        if card is not None:
+            self._registration.cover(card, extents, self.body)
 
     def retire(self) -> None:
         """Free the slot's memory in every process. It must be locked exclusively."""
@@ -120,41 +122,46 @@ class Slot:
         self.region.close()
 
     def release_memory(self) -> None:
-        if self._unregister:
-            self._unregister()
+        self._registration.release()
         self.on_card = self._buffer = None
 
 
-def wind_up(head: Head, slots: dict[int, Slot]) -> None:
+def finalize_channel(head: Head, slots: dict[int, Slot]) -> None:
     """Free what an ended writer's readers cannot need, and put its last version where they all reach it.
 
     Several processes may do this at once, since they write the same bytes.
     """
+    run_id = read_manifest(head).run_id
+    held = {subscriber.version for subscriber in _roster.living(run_id)}
     number = head.words[SLOT]
-    latest = slots.get(number)
-    for slot in slots.values():
-        if slot is not latest and not _may_be_verified(slot, latest):
+    is_awaited = bool(held - {head.words[VERSION]})
+    for other, slot in slots.items():
+        if other == number:
+            is_needed = is_awaited or slot.card is None
+        else:
+            # Its readers may still verify it, if a new writer has room to spare beside it.
+            has_room = _regions.free_bytes() >= 3 * len(slot.region.memory)
+            is_needed = slot.version in held and slot.card is None and has_room
+        if not is_needed:
             _retire_if_unpinned(slot)
-    if latest is None or (number in FIRST_SLOTS and latest.card is None):
-        return
-    # Only a living writer's card can be read.
-    readable = latest.card is None or head.region.owner_alive()
-    if readable and not head.words[APPENDED] and latest.region.try_lock(exclusive=False):
-        try:
-            if latest.version:
-                _append(head, latest)
-        except SharedMemoryError as error:
-            warn(f"Subscribers that have yet to pull version {latest.version} may not get it. {error}")
-            return
-        finally:
-            latest.region.unlock()
-    _retire_if_unpinned(latest)
+    latest = slots.get(number)
+    if latest and not head.words[APPENDED]:
+        if latest.card is None:
+            must_move = is_awaited and number not in FIRST_SLOTS
+        else:
+            must_move = head.region.owner_alive()  # Only a living writer's GPU can be read.
+        if must_move:
+            _move_to_head(head, latest)
+    _roster.remove(run_id)
 
 
-def _may_be_verified(slot: Slot, latest: Slot | None) -> bool:
-    """Whether the readers still hold this slot's version, and a new writer has room to spare beside it."""
-    behind = latest is not None and slot.words[PULLED] and not latest.words[PULLED]
-    return bool(behind) and slot.card is None and _regions.free_bytes() >= 3 * len(slot.region.memory)
+def _move_to_head(head: Head, slot: Slot) -> None:
+    # With no room for the copy, each reader that lacks the version raises.
+    with contextlib.suppress(SharedMemoryError):
+        if slot.region.try_lock(exclusive=False) and slot.version:
+            _append(head, slot)
+            slot.region.unlock()
+            _retire_if_unpinned(slot)
 
 
 def _retire_if_unpinned(slot: Slot) -> None:
@@ -164,6 +171,7 @@ def _retire_if_unpinned(slot: Slot) -> None:
 
 def _append(head: Head, slot: Slot) -> None:
     start, extra = aligned(HEADER + head.words[LENGTH]), slot.read_extra()
+    _regions.require(len(slot.buffer) + len(extra) + start)
     header = memoryview(bytearray(HEADER)).cast("Q")
     header[VERSION], header[LENGTH], header[EXTRA] = slot.version, len(slot.buffer), len(extra)
     head.region.write(start, header.tobytes())
@@ -176,26 +184,46 @@ def _append(head: Head, slot: Slot) -> None:
     head.words[APPENDED] = start
 
 
-def bury_the_dead() -> None:
-    """Wind up for the writers that were killed, and remove their files."""
+def remove_dead_publishers() -> None:
+    """Finalize the channels of the writers that were killed, and remove their files."""
     for name in _regions.orphans():
         with contextlib.suppress(DevsafeError), contextlib.closing(Region(name)) as region:
-            if len(region.memory) < HEADER or Head(region).words[FORMAT] != THIS_FORMAT:
-                continue
-            head, slots = Head(region), dict[int, Slot]()
-            head.attach_slots(slots, read_manifest(head).card)
-            wind_up(head, slots)
+            if head := head_in(region):
+                slots: dict[int, Slot] = {}
+                head.attach_slots(slots, read_manifest(head).card)
+                finalize_channel(head, slots)
     _regions.sweep()
+
+
+def head_in(region: Region) -> Head | None:
+    """None if the region is something else, or its writer has not finished starting."""
+    if len(region.memory) > HEADER and Head(region).words[FORMAT] == THIS_FORMAT:
+        return Head(region)
+    return None
+
+
+def stem_of(name: str) -> str:
+    """How the files of the publishers called `name` begin."""
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"A name must be a non-empty string, not {name!r}.")
+    readable = re.sub(r"[^A-Za-z0-9]+", "_", name)[:32]
+    return f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:12]}-"
 
 
 def read_manifest(head: Head) -> Manifest:
     return Manifest.decode(head.region.memory[HEADER : HEADER + head.words[LENGTH]])
 
 
-def whole_number(version: Any, argument: str) -> int | None:
+def deadline_after(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if not timeout >= 0:
+        raise ValueError(f"timeout must be None or a number of seconds from 0 up, not {timeout!r}.")
+    return time.monotonic() + timeout
+
+
+def whole_number(version: Any, argument: str) -> int:
     """A version that a user has given, perhaps as a NumPy integer or a tensor."""
-    if version is None:
-        return None
     if isinstance(version, bool) or not hasattr(version, "__index__"):
         raise TypeError(f"{argument} must be a whole number, not {version!r}.")
     return operator.index(version)

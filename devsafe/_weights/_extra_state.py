@@ -1,4 +1,4 @@
-"""Extra state as bytes. It is read with torch's restricted loader, which builds only plain data."""
+"""What travels beside the tensors, as bytes. It is read with torch's restricted loader, which builds only data."""
 
 import io
 import pickle
@@ -9,22 +9,21 @@ import torch
 from torch import Tensor
 
 from devsafe._core._errors import DevsafeError
-from devsafe._core.tensors._bytes import same_bits
 
-_REFUSED = (pickle.PickleError, AttributeError, TypeError)
+_REFUSED = (pickle.PickleError, AttributeError, TypeError, RuntimeError)
 _REMEDY = (
     "Use tensors, numbers, strings, lists, tuples and dicts, or allow the class in every process with "
     "torch.serialization.add_safe_globals."
 )
 
 
-def dump(values: dict[str, Any]) -> bytes:
-    if not values:
+def dump(values: dict[str, Any], metadata: dict[str, Any]) -> bytes:
+    if not values and not metadata:
         return b""
     try:
-        return _loadable(values)
+        return _loadable((values, metadata))
     except _REFUSED:
-        for name, value in values.items():
+        for name, value in (*values.items(), ("The state dict's metadata", metadata)):
             try:
                 _loadable(value)
             except _REFUSED as error:
@@ -40,9 +39,10 @@ def _loadable(value: Any) -> bytes:
     return file.getvalue()
 
 
-def load(data: bytes) -> dict[str, Any]:
+def load(data: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values and the metadata."""
     if not data:
-        return {}
+        return {}, {}
     try:
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
@@ -58,15 +58,3 @@ def placed_like(value: Any, old: Any) -> Any:
     if type(value) in (list, tuple) and isinstance(old, list | tuple) and old:
         return type(value)(placed_like(item, old[min(at, len(old) - 1)]) for at, item in enumerate(value))
     return value
-
-
-def same(first: Any, second: Any) -> bool:
-    if isinstance(first, Tensor) or isinstance(second, Tensor):
-        return isinstance(first, Tensor) and isinstance(second, Tensor) and same_bits(first, second)
-    if isinstance(first, Mapping) and isinstance(second, Mapping):
-        return first.keys() == second.keys() and all(same(first[key], second[key]) for key in first)
-    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(same, first, second))
-    if type(first) is type(second) and hasattr(first, "__dict__"):
-        return same(vars(first), vars(second))
-    return bool(first == second or (first != first and second != second))

@@ -1,6 +1,7 @@
 """Where each tensor lies in a version's bytes, and whether a model fits that layout."""
 
 import json
+import secrets
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from devsafe._core._errors import WeightMismatchError
+from devsafe._core.tensors._copier import Route
 from devsafe._core.tensors._layout import Extent, Layout, row_major, tied_groups
 from devsafe._ipc._cards import SendersCard
 from devsafe._weights._state import Contents
@@ -19,9 +21,15 @@ class Pair(NamedTuple):
     positions: list[int]
     extents: dict[str, Extent]  # by one name of each; more than one if the publisher does not tie them
 
+    @property
+    def route(self) -> Route:
+        return Route(next(iter(self.extents.values())), self.positions[0])
+
 
 @dataclass
 class Manifest:
+    name: str = ""  # the publisher's
+    run_id: str = field(default_factory=lambda: secrets.token_hex(8))
     extents: dict[str, Extent] = field(default_factory=dict)  # in the source's order; a tie's names share one
     homes: dict[str, str] = field(default_factory=dict)  # for each name, the first of its tie
     extras: list[str] = field(default_factory=list)
@@ -38,7 +46,10 @@ class Manifest:
         for position, name in enumerate(contents.names):
             home = self.homes[name] = contents.names[firsts[position]]
             if home == name:
-                shape, sent = contents.shape(position), sent_dtype(contents.tensors[position].dtype, dtype)
+                shape, sent = (
+                    contents.whole(position).shape,
+                    sent_dtype(contents.tensors[position].dtype, dtype),
+                )
                 self.extents[name] = self.layout.add(sent, shape)
             self.extents[name] = self.extents[home]
         self.extras += contents.extras
@@ -50,12 +61,12 @@ class Manifest:
         ]
         card = self.card and (str(self.card.device), self.card.uuid, self.card.mask)
         fields = {"tensors": rows, "extras": self.extras, "bytes": self.nbytes, "card": card}
-        return json.dumps(fields, separators=(",", ":")).encode()
+        return json.dumps({"name": self.name, "run": self.run_id, **fields}, separators=(",", ":")).encode()
 
     @classmethod
     def decode(cls, text: bytes) -> "Manifest":
         fields = json.loads(text)
-        manifest = cls(extras=fields["extras"], layout=Layout(fields["bytes"]))
+        manifest = cls(fields["name"], fields["run"], extras=fields["extras"], layout=Layout(fields["bytes"]))
         for name, home, dtype, shape, start in fields["tensors"]:
             manifest.extents[name] = Extent(getattr(torch, dtype), torch.Size(shape), row_major(shape), start)
             manifest.homes[name] = home
@@ -88,7 +99,10 @@ def misfits(contents: Contents, pairs: list[Pair], *, dtype: torch.dtype | None,
     """A line for each tensor whose shape or dtype is not as published. `cast` lets any two floats pass."""
     lines = []
     for positions, extents in pairs:
-        shape, held = contents.shape(positions[0]), sent_dtype(contents.tensors[positions[0]].dtype, dtype)
+        shape, held = (
+            contents.whole(positions[0]).shape,
+            sent_dtype(contents.tensors[positions[0]].dtype, dtype),
+        )
         for name, extent in extents.items():
             casts = cast and held.is_floating_point and extent.dtype.is_floating_point
             if shape != extent.shape or not (held == extent.dtype or casts):
@@ -103,6 +117,11 @@ def missing(names: list[str]) -> list[str]:
 
 def unexpected(names: list[str]) -> list[str]:
     return [f"{name}: unexpected, published but not held here" for name in names]
+
+
+def require_float(dtype: object) -> None:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point type such as torch.bfloat16, not {dtype!r}.")
 
 
 def sent_dtype(held: torch.dtype, dtype: torch.dtype | None) -> torch.dtype:

@@ -1,15 +1,13 @@
 """The end of a channel that takes versions. `_channel.py` states the protocol."""
 
 import contextlib
-import math
 import time
-from collections.abc import Callable
 
 from devsafe._core._errors import DevsafeError, PeerGoneError, SharedMemoryError
-from devsafe._ipc import _handles, _regions
+from devsafe._ipc import _regions
 from devsafe._ipc._regions import Region
-from devsafe._weights import _channel
-from devsafe._weights._channel import APPENDED, FORMAT, PULLED, RETIRED, SLOT, VERSION, Head, Slot
+from devsafe._weights import _channel, _roster
+from devsafe._weights._channel import APPENDED, CLOSED, FORMAT, RETIRED, SLOT, VERSION, Head, Slot
 
 _LIVENESS_SECONDS = 0.25
 # The number under which a reader knows the last version that has been appended to the head.
@@ -21,8 +19,8 @@ class Reader:
         self._name = name
         self._slots: dict[int, Slot] = {}
         self._stopped = False
-        deadline = _deadline(timeout)
-        while not (head := _open_head(name)):
+        deadline = _channel.deadline_after(timeout)
+        while not (head := open_head(name)):
             if time.monotonic() >= deadline:
                 raise PeerGoneError(
                     f"No publisher called {name!r} is running for this user in {_regions.folder()}. "
@@ -36,17 +34,22 @@ class Reader:
             )
         self.manifest = _channel.read_manifest(head)
         if self.manifest.card:
-            _handles.locate(self.manifest.card)
+            self.manifest.card.locate()
+        self.entry = _roster.Entry(self.manifest.run_id)
         head.attach_slots(self._slots, self.manifest.card)
 
-    def pin_from(
-        self, least: int, timeout: float | None, get_ready: Callable[[], object] = bool
-    ) -> Slot | None:
-        """Wait for version `least` or a later one, and pin it. The caller must call `unpin`, come what may.
+    @property
+    def latest(self) -> int:
+        return self._head.words[VERSION]
 
-        `get_ready` is called when a version has been begun.
-        """
-        head, deadline = self._head, _deadline(timeout)
+    @property
+    def has_died(self) -> bool:
+        """Whether the writer has ended without being closed."""
+        return not self._head.region.owner_alive() and not self._head.words[CLOSED]
+
+    def pin_from(self, least: int, deadline: float) -> Slot | None:
+        """Wait for version `least` or a later one, and pin it. The caller must call `unpin`, come what may."""
+        head = self._head
         while not self._stopped:
             seen = head.words[VERSION]
             if seen >= least and (slot := self._pin_latest(least)):
@@ -55,25 +58,45 @@ class Reader:
                 # It may have published, or appended its last version, since the attempt above.
                 if slot := self._pin_latest(least):
                     return slot
-                raise PeerGoneError(f"Publisher {self._name!r} has closed or died.")
+                raise self._ending(least)
             left = deadline - time.monotonic()
             if head.words[VERSION] == seen:
                 if left <= 0:
                     break
-                is_woken = head.region.wait(seen, min(left, _LIVENESS_SECONDS))
-                if is_woken and head.words[VERSION] == seen:
-                    get_ready()
+                head.region.wait(seen, min(left, _LIVENESS_SECONDS))
         return None
+
+    def _ending(self, least: int) -> DevsafeError:
+        if self.has_died:
+            return PeerGoneError(
+                f"Publisher {self._name!r} has died. To outlive a restart, subscribe with follow=True."
+            )
+        if self.latest >= least:
+            return SharedMemoryError(
+                f"Publisher {self._name!r} has closed, and {_regions.folder()} had no room to keep its last "
+                f"version, {self.latest}. Enlarge that, or call publisher.wait_for(publisher.version) before close()."
+            )
+        error = PeerGoneError(f"Publisher {self._name!r} has closed.")
+        error.closed = True
+        return error
 
     def _pin_latest(self, least: int) -> Slot | None:
         slot = self._latest()
         # The appended version is never rewritten, and its file may still be under the writer's lock.
         if slot and (self._is_appended(slot) or slot.region.try_lock(exclusive=False)):
-            if slot.version >= least and self.is_readable(slot):
-                slot.words[PULLED] = True
+            if slot.version >= least and self._opens(slot):
                 return slot
             slot.region.unlock()
         return None
+
+    def _opens(self, slot: Slot) -> bool:
+        """Open a pinned slot now, so that a writer's death is not taken for another fault later."""
+        try:
+            return self.is_readable(slot) and slot.buffer is not None
+        except DevsafeError:
+            if self.is_readable(slot):
+                raise
+            return False
 
     def _latest(self) -> Slot | None:
         head = self._head
@@ -103,12 +126,16 @@ class Reader:
 
     def pin_again(self, version: int) -> Slot | None:
         """Pin `version` if its slot has not been reused. The caller must call `unpin`."""
+        if not version:
+            return None
         last = self._head.words[APPENDED] and self._latest()
         if last and last.version == version:
             return last
+        if not any(slot.version == version for slot in self._slots.values()):
+            self._head.attach_slots(self._slots, self.manifest.card)
         for slot in self._slots.values():
             pinned = slot.version == version and slot.region.try_lock(exclusive=False)
-            if pinned and slot.version == version and self.is_readable(slot):
+            if pinned and slot.version == version and self._opens(slot):
                 return slot
         return None
 
@@ -118,7 +145,7 @@ class Reader:
 
     def forget_before(self, version: int) -> None:
         """Let go of an ended writer's memory, so that its successor has room."""
-        _channel.bury_the_dead()
+        _channel.remove_dead_publishers()
         self._drop([n for n, slot in self._slots.items() if slot.card or slot.version < max(version, 1)])
 
     def _drop(self, numbers: list[int]) -> None:
@@ -133,26 +160,19 @@ class Reader:
         self._head.region.wake()
 
     def close(self) -> None:
+        self.entry.close()
         self._drop(list(self._slots))
         # On Windows, a writer that has ended could not remove the files that this reader had mapped.
         if not self._head.region.owner_alive():
             with contextlib.suppress(SharedMemoryError):
-                _channel.bury_the_dead()
+                _channel.remove_dead_publishers()
         self._head.region.close()
 
 
-def _open_head(name: str) -> Head | None:
-    for found in _regions.find(name):
+def open_head(name: str) -> Head | None:
+    for found in _regions.find(_channel.stem_of(name)):
         with contextlib.suppress(PeerGoneError):
             head = Head(Region(found))
             if head.words[FORMAT]:
                 return head
     return None
-
-
-def _deadline(timeout: float | None) -> float:
-    if timeout is None:
-        return math.inf
-    if not timeout >= 0:
-        raise ValueError(f"timeout must be None or a number of seconds from 0 up, not {timeout!r}.")
-    return time.monotonic() + timeout

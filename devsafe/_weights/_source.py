@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,14 +11,14 @@ from torch import nn
 
 from devsafe._core._backend import is_card, wait_for_cards
 from devsafe._core.tensors._copier import Copier, Route
-from devsafe._core.tensors._layout import Box
+from devsafe._core.tensors._layout import Box, Extent
 from devsafe._core.tensors._shards import Sharding
 from devsafe._weights import _extra_state
 from devsafe._weights._channel import Slot
 from devsafe._weights._manifest import Manifest, misfits, missing, refuse, unexpected
 from devsafe._weights._mappings import MappingState
 from devsafe._weights._modules import ModuleState
-from devsafe._weights._state import Contents, Fingerprint, repeated
+from devsafe._weights._state import Contents, Whereabouts, repeated
 from devsafe._weights._writer import Fill
 
 Weights = nn.Module | Mapping[str, Any]
@@ -30,18 +30,16 @@ class Source:
 
     def __init__(self, root: Weights | Producer, dtype: torch.dtype | None) -> None:
         self._dtype = dtype
-        self._read = _reader_of(root)
-        self._planned: tuple[Fingerprint, list[Route]] | None = None
+        self._read = reader_of(root)
+        self._planned: tuple[Whereabouts, list[Route]] | None = None
         self._copier: Copier | None = None
+        self._dumped: tuple[dict[str, Any], bytes] | None = None  # the last metadata that came alone
         self.manifest = Manifest()
         self.shardings: dict[str, Sharding] = {}
         self.bytes_on_cards: Counter[torch.device] = Counter()
         # For a sharded source, the tensors that are this rank's to write and the part of each. None is all.
         self.duties: dict[str, Box | None] | None = None
-        held = self._read()
-        if isinstance(held, Contents):
-            held = iter([held])
-        for contents in held:
+        for contents in self._read():
             self._describe(contents)
             del contents  # before a generator makes its next tensor
         if not self.manifest.extents and not self.manifest.extras:
@@ -54,7 +52,7 @@ class Source:
                 raise repeated(name)
         if contents.extras:
             wait_for_cards()
-            _extra_state.dump(contents.extra_values())
+            _extra_state.dump(contents.extra_values(), {})
         self.manifest.add(contents, self._dtype)
         for position, tensor in contents.sharded.items():
             self.shardings[contents.names[position]] = Sharding.of(tensor)
@@ -64,21 +62,37 @@ class Source:
 
     def prepare(self) -> Fill:
         """Read the source and check it, as far as that can be done before the writing starts."""
-        contents = self._read()
-        if not isinstance(contents, Contents):
-            return partial(self._write_stream, contents)
+        parts = self._read()
+        if isinstance(parts, Iterator):
+            return partial(self._write_stream, parts)
+        (contents,) = parts
         # The optimizer may still be running, and an offload may still be filling host tensors.
         wait_for_cards()
         if not (self._planned and self._planned[0].matches(contents)):
             self._planned = self._copier = None
             routes = self._routes(contents, set(), unheld=self.manifest.unheld(contents.all_names))
-            self._planned = Fingerprint(contents), routes
-        return partial(self._write_all, contents, _extra_state.dump(contents.extra_values()))
+            self._planned = Whereabouts(contents), routes
+        return partial(self._write_all, contents, self._dump(contents))
+
+    def _dump(self, contents: Contents) -> bytes:
+        if contents.extras:
+            return _extra_state.dump(contents.extra_values(), contents.metadata)
+        # It seldom changes, and saving it takes longer than publishing a small model.
+        if self._dumped is None or self._dumped[0] != contents.metadata:
+            self._dumped = contents.metadata, _extra_state.dump({}, contents.metadata)
+        return self._dumped[1]
+
+    @cached_property
+    def _extents(self) -> list[Extent]:
+        """What this process writes of a version."""
+        if self.duties is None:
+            return list(self.manifest.extents.values())
+        return [self.manifest.extents[name].part(box) for name, box in self.duties.items()]
 
     def _write_all(self, contents: Contents, extra: bytes, slot: Slot) -> bytes:
         assert self._planned
         self._copier = self._copier or Copier(self._planned[1], contents.tensors, slot.buffer.device)
-        slot.register(self._copier.bulk_card)
+        slot.register(self._copier.bulk_card, self._extents)
         self._copier.pack(contents.tensors, slot.buffer)
         return extra
 
@@ -89,12 +103,12 @@ class Source:
         for contents in stream:
             wait_for_cards()
             copier = Copier(self._routes(contents, written, unheld=[]), contents.tensors, slot.buffer.device)
-            slot.register(copier.bulk_card)
+            slot.register(copier.bulk_card, self._extents)
             copier.pack(contents.tensors, slot.buffer)
             extras |= deepcopy(contents.extra_values())
             del contents
         self._refuse(unexpected(self.manifest.unheld({*written, *extras})))
-        return _extra_state.dump(extras)
+        return _extra_state.dump(extras, {})
 
     def _routes(self, contents: Contents, written: set[str], unheld: list[str]) -> list[Route]:
         """Where each tensor goes. Its name joins `written`."""
@@ -123,15 +137,16 @@ class Source:
         refuse(
             "The publisher's source has changed its layout, so nothing was published:",
             problems,
-            "Make a new WeightPublisher for the new layout.",
+            "If a forward pass has left an FSDP2 root gathered, call its reshard(), or take the tensors from "
+            "state_dict(). For a new layout, make a new WeightPublisher.",
         )
 
 
-def _reader_of(root: Weights | Producer) -> Callable[[], Contents | Iterator[Contents]]:
-    if isinstance(root, nn.Module):
-        return ModuleState(root).read
-    if isinstance(root, Mapping):
-        return MappingState(root, "Pass the module, or a function such as `model.state_dict`.").read
+def reader_of(root: Weights | Producer) -> Callable[[], Iterable[Contents]]:
+    """A function that gives all that `root` holds: in one piece, or as an iterator if `root` is a generator."""
+    if isinstance(root, Mapping | nn.Module):
+        state = state_of(root)
+        return lambda: [state.read()]
     if callable(root):
         return partial(_call, root)
     raise TypeError(
@@ -140,15 +155,20 @@ def _reader_of(root: Weights | Producer) -> Callable[[], Contents | Iterator[Con
     )
 
 
-def _call(function: Producer) -> Contents | Iterator[Contents]:
+def state_of(root: Weights) -> MappingState | ModuleState:
+    # TensorDictParams is both.
+    return MappingState(root) if isinstance(root, Mapping) else ModuleState(root)
+
+
+def _call(function: Producer) -> Iterable[Contents]:
     given = function()
     if isinstance(given, Mapping):
-        return Contents.of_mapping(given)
+        return [Contents.of_mapping(given)]
     if isinstance(given, Iterator):
         # Unlike a loop, this lets go of each tensor before it asks for the next.
         return map(_of_pairs, zip(given))
     if isinstance(given, Iterable):
-        return _of_pairs(given)
+        return [_of_pairs(given)]
     raise _not_pairs(given)
 
 
