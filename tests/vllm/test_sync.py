@@ -1,4 +1,4 @@
-"""`sync` and `verify` on a real LLM, whose engine and workers are other processes. worker.py says what is stood in for."""
+"""`sync` and `verify` on a real LLM, whose engine and workers are other processes. worker.py has the stand-ins."""
 
 import secrets
 

@@ -4,13 +4,21 @@ import weakref
 
 import torch
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.worker_base import CompilationTimes
 
-# The wheel has no CPU kernel that repacks experts. This one also gives them another layout than the checkpoint's.
-torch.ops._C.prepack_moe_weight = lambda weight, output, isa: output.copy_(weight.flip(-1))
+
+def repack_experts(*_, w13_weight, w2_weight, **__):
+    """After each load, a GPU's kernels get the experts in another layout than the checkpoint's."""
+    return w13_weight.data.flip(-1), w2_weight.data.flip(-1)
+
+
+unquantized_fused_moe_method.convert_to_unquantized_kernel_format = repack_experts
+# The CPU platform's own repacking, which runs only at start-up. Its kernel is not in the wheel.
+torch.ops._C.prepack_moe_weight = lambda weight, output, isa: output.copy_(weight)
 
 
 class Runner:

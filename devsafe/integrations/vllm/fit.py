@@ -87,6 +87,8 @@ def _rehearse(model: Any, config: Any, sources: dict[str, Any]) -> list[tuple[st
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if func not in (torch.Tensor.copy_, torch.Tensor.fill_):
                 return func(*args, **(kwargs or {}))
+            if func is torch.Tensor.copy_:
+                args[1].expand(args[0].shape)  # It raises where the copy would.
             for tensor in filter(torch.is_tensor, args):
                 touched[tensor.untyped_storage()].add((tensor.storage_offset(), tensor.numel()))
             return args[0]
