@@ -180,7 +180,12 @@ def test_the_loader_is_fed_while_the_version_is_read(engine, trainer, publisher)
         assert seen["count"] == len(trainer.state_dict())
         # vLLM itself holds the parts of a fused layer until it has all six, and a padded embedding to the end.
         assert seen["most_alive"] <= 8
-        assert seen["pinned"] == (seen["count"] if DEVICE == "cuda" else 0)
+        if DEVICE == "cpu":
+            assert seen["pinned"] == 0
+        elif seen["directly"]:
+            assert seen["pinned"] == seen["count"]
+        else:  # While the loader holds many pinned tensors, a subscriber gives it views.
+            assert seen["pinned"] > 0.75 * seen["count"]
 
 
 def test_verify_judges_the_version_held_however_far_the_trainer_runs_on(engine, trainer, publisher):

@@ -164,4 +164,5 @@ class Worker(gpu_worker.Worker):
         model.load_weights = lambda weights: load(watch(weights))
 
     def watched(self):
-        return self.seen
+        # vLLM sets this on a model that it reloads in place, and not layer by layer.
+        return {**self.seen, "directly": hasattr(self.get_model(), "_ckpt_param_names")}
