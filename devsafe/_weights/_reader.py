@@ -82,8 +82,10 @@ class Reader:
 
     def _pin_latest(self, least: int) -> Slot | None:
         slot = self._latest()
+        if slot is None or slot.version < least:
+            return None
         # The appended version is never rewritten, and its file may still be under the writer's lock.
-        if slot and (self._is_appended(slot) or slot.region.try_lock(exclusive=False)):
+        if self._is_appended(slot) or slot.region.try_lock(exclusive=False):
             if slot.version >= least and self._opens(slot):
                 return slot
             slot.region.unlock()
@@ -139,9 +141,11 @@ class Reader:
                 return slot
         return None
 
-    def unpin(self) -> None:
+    def unpin(self, keeping: int = 0) -> None:
+        """Let go of every version but `keeping`."""
         for slot in self._slots.values():
-            slot.region.unlock()
+            if not keeping or slot.version != keeping:
+                slot.region.unlock()
 
     def forget_before(self, version: int) -> None:
         """Let go of an ended writer's memory, so that its successor has room."""
@@ -157,9 +161,12 @@ class Reader:
     def stop(self) -> None:
         """End a wait in another thread, and any later one."""
         self._stopped = True
-        self._head.region.wake()
+        if head := vars(self).get("_head"):
+            head.region.wake()
 
     def close(self) -> None:
+        if "_head" not in vars(self):
+            return
         self.entry.close()
         self._drop(list(self._slots))
         # On Windows, a writer that has ended could not remove the files that this reader had mapped.
@@ -167,6 +174,7 @@ class Reader:
             with contextlib.suppress(SharedMemoryError):
                 _channel.remove_dead_publishers()
         self._head.region.close()
+        del self._head, self.entry  # and so their mappings
 
 
 def open_head(name: str) -> Head | None:

@@ -1,84 +1,85 @@
-"""Calls the `to` methods of a batch's objects, on copies, so that they cannot change the input.
+"""Calls the `to` methods of a batch's objects, on deep copies, so that they cannot change the input."""
 
-A copy that is made only in case `to` writes to it is "lent". If it is left as it was, the original takes its
-place again.
-"""
-
-import pickle
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from copy import deepcopy
+from operator import methodcaller
 from typing import Any
 
 import torch
 
-from devsafe._core.batches._kinds import Kind, ndarray
-from devsafe._core.batches._parts import take_apart
-from devsafe._core.batches._walk import Node, Swap, Walk, ancestors
-from devsafe._core.tensors._layout import is_plain
+from devsafe._core._errors import DevsafeError
+from devsafe._core.batches._send import Tensors
+from devsafe._core.batches._walk import Node, Walk, descendants, path
+
+Call = Callable[[Any], Any]
 
 
-def call(
-    walk: Walk, callers: list[Node], lent: set[Node], copies: dict[Node, Any], device: torch.device
-) -> list[Swap]:
-    """Let the copies of `callers` update their own records, such as a `.device`."""
-    before = {node: _fingerprint(copies[node], node.kind) for node in lent}
-    swaps = []
-    for node in callers:
-        copy = copies[node]
-        try:
-            if node.kind.own_to == "by keyword":
-                result = copy.to(device=device)
-            else:
-                result = copy.to(device)
-        except Exception as error:
-            error.add_note(f"Raised by the .to() of {walk.path(*walk.routes[node])}. skip= leaves it out.")
-            raise
-        if result is None:  # It works in place.
-            result = copy
-        swaps.append((copy, result))
-    written = ancestors(node for node in lent if _fingerprint(copies[node], node.kind) != before[node])
-    return swaps + [(copies[node], node.obj) for node in lent - written]
+def calls(walk: Walk, device: torch.device) -> dict[Node, Call]:
+    """How to call each `to` that is about devices. After swaps, each has run already."""
+    found = {}
+    for node in walk.nodes:
+        if node.kind.has_to and not walk.swaps:
+            # The object itself is not asked, since a wrapper such as pint's Quantity asks the array in it.
+            has_device = "device" in node.parts.keys[: node.parts.attributes]
+            call = _call(node.obj.__class__, has_device, device)
+            if call:
+                found[node] = call
+    return found
 
 
-def _fingerprint(obj: Any, kind: Kind) -> Any:
-    """A value that changes when `obj` itself is written to."""
-    if isinstance(obj, torch.Generator):  # Its pickle holds the address of a temporary tensor.
-        return obj.get_state().tolist()
-    if kind.plain_data or (kind.base is ndarray() and not obj.dtype.hasobject):
-        try:
-            return pickle.dumps(obj)
-        except (pickle.PicklingError, TypeError, AttributeError):
-            return object()  # It equals no other, so `obj` counts as written to.
-    parts = take_apart(obj, kind)
-    return parts.names, list(map(id, parts.values + parts.keys))
+@functools.lru_cache(maxsize=1024)
+def _call(cls: Any, has_device: bool, device: torch.device) -> Call | None:
+    """The signature decides, because an error from a trial call could be the user's own."""
+    signature = inspect.signature(cls.to)
+    forms: list[Any] = [([device], {}), ([], {"device": device})]
+    if "device" in signature.parameters:
+        forms.reverse()
+    elif not has_device and not hasattr(cls, "device"):
+        return None
+    for args, kwargs in forms:
+        with contextlib.suppress(TypeError):  # It does not take a device in this form, or needs more.
+            signature.bind("self", *args, **kwargs)
+            return methodcaller("to", *args, **kwargs)
+    return None
 
 
-def lend_tensors(needed: list[Node], within_reach: set[Node], moved: dict[int, torch.Tensor]) -> list[Swap]:
-    """Clone the tensors that a `to` can reach and that have not moved. Gives each clone with its original.
+def isolate(
+    walk: Walk, callers: list[Node], assembled: set[Node], holding: set[Node], moved: Tensors
+) -> dict[Node, Any]:
+    """Copy all that the `to` of `callers` could write to, and that is neither moved nor `assembled` anew.
 
-    Modules and optimizers are not among `needed`, so a model is never doubled.
+    Clones of tensors join `moved`. The copies of other objects are returned.
     """
-    staying = {}
-    for node in within_reach.intersection(needed):
+    memo: dict[int, Any] = {}
+    try:
+        for node in reversed(descendants(callers, set(walk.nodes))):
+            if hasattr(type(node.obj), "__del__") or (node.kind.refusal and node in holding):
+                raise TypeError("A copy would double a model, or release the original's resource.")
+        for node in descendants(callers, assembled):
+            if node not in assembled:
+                deepcopy(node.obj, memo)
+    except Exception as error:
+        where = path(node.place)
+        raise DevsafeError(
+            f"{where} is a {type(node.obj).__name__}, which cannot be copied, so an object's own .to() could change "
+            f'it in your input. Call that .to() yourself, or pass skip="{where}" to move the tensors without it.'
+        ) from error
+    for node in descendants(callers, assembled):
         for position in node.tensors:
-            tensor = node.parts.values[position]
-            if id(tensor) not in moved and is_plain(tensor) and not tensor.is_meta:
-                staying[id(tensor)] = tensor
-    if staying:
-        for node in needed:  # All of them, so that a tensor that appears twice stays one.
-            node.leaving = node.tensors
-    return [(tensor.clone(), tensor) for tensor in staying.values()]
+            tensor = node.values[position]
+            if id(tensor) not in moved:
+                moved[id(tensor)] = tensor.clone()
+    return {node: memo[id(node.obj)] for node in walk.nodes if id(node.obj) in memo}
 
 
-def unwritten(clones: list[Swap]) -> list[Swap]:
-    return [(clone, tensor) for clone, tensor in clones if _is_unwritten(clone, tensor)]
-
-
-def _is_unwritten(clone: torch.Tensor, tensor: torch.Tensor) -> bool:
-    if (clone.shape, clone.dtype, clone.device) != (tensor.shape, tensor.dtype, tensor.device):
-        return False
-    if clone.requires_grad != (tensor.requires_grad and torch.is_grad_enabled()):
-        return False
-    return torch.equal(_bytes(clone), _bytes(tensor))  # As a number, NaN would differ from itself.
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+def run(call: Call, copy: Any, node: Node) -> Any:
+    """Let the node's copy update its own records, such as a `.device`. Gives what is to take its place."""
+    try:
+        result = call(copy)
+    except Exception as error:
+        error.add_note(f"Raised by the .to() of {path(node.place)}. skip= leaves it out.")
+        raise
+    return copy if result is None else result
