@@ -79,7 +79,7 @@ wheel-check: $(VENV)/.notebooks  ## build the wheel and use it outside the check
 	$(BIN)/python -m tests.product.wheel
 
 bench: $(VENV)/.dev  ## rewrites data/benchmarks
-	for name in weights sharded bus move load simulator sanitizer operators; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in weights sharded bus share fingerprint move load simulator sanitizer operators; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.library.chaos --versions 10000 --faults 100
