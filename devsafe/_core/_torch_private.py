@@ -71,8 +71,9 @@ _HOOK_TABLES = attrgetter(
     "_load_state_dict_post_hooks",
 )
 _STATE_METHODS = ("state_dict", "_save_to_state_dict", "load_state_dict", "_load_from_state_dict")
-# Their overrides only complete the state dicts of older releases.
-_NORMS = (torch.nn.BatchNorm1d, torch.nn.InstanceNorm1d)
+_state_methods = attrgetter(*_STATE_METHODS)
+# The overrides of the norms only complete the state dicts of older releases.
+_STOCK = list(map(_state_methods, (torch.nn.Module, torch.nn.BatchNorm1d, torch.nn.InstanceNorm1d)))
 
 
 def state_hooks(module: torch.nn.Module) -> list[Any]:
@@ -82,11 +83,7 @@ def state_hooks(module: torch.nn.Module) -> list[Any]:
 
 def overrides_state_methods(module: torch.nn.Module) -> bool:
     """Whether code other than torch's own saves or loads the module."""
-    for name in _STATE_METHODS:
-        stock = [getattr(cls, name) for cls in (torch.nn.Module, *_NORMS)]
-        if name in vars(module) or getattr(type(module), name) not in stock:
-            return True
-    return False
+    return not vars(module).keys().isdisjoint(_STATE_METHODS) or _state_methods(type(module)) not in _STOCK
 
 
 def metadata_of(state: Any) -> dict[str, Any]:

@@ -77,6 +77,7 @@ class Slot:
         self.words = memoryview(region.memory)[start : self.body].cast("Q")
         self.on_card: Tensor | None = None  # the stamp and the bytes, once opened
         self._buffer: Tensor | None = None
+        self._extra: bytes | None = b""  # what this process has written last
         self._registration = Registration(region)
 
     @property
@@ -105,8 +106,10 @@ class Slot:
         return self.region.read(self.body + self.words[LENGTH], self.words[EXTRA])
 
     def write_extra(self, extra: bytes) -> None:
-        if extra:
+        if extra != self._extra:  # A module's metadata seldom changes, and writing it costs a system call.
+            self._extra = None
             self.region.write(self.body + self.words[LENGTH], extra)
+            self._extra = extra
         self.words[EXTRA] = len(extra)
 
     def register(self, card: torch.device | None, extents: list[Extent]) -> None:

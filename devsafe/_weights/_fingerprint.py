@@ -60,10 +60,11 @@ def fingerprint(source: Weights | Producer, *, dtype: torch.dtype | None = None)
             prints |= dict.fromkeys(contents.all_names)
             prints |= {name: digest(value) for name, value in contents.extra_values().items()}
             shardings += map(Sharding.of, contents.sharded.values())
-            for group in tied_groups(contents.tensors):
-                form, part = _sum(contents, group[0], dtype, workspace)
-                for position in group:
-                    prints[contents.names[position]], sums[contents.names[position]] = form, part
+            with torch.inference_mode():
+                for group in tied_groups(contents.tensors):
+                    form, part = _sum(contents, group[0], dtype, workspace)
+                    for position in group:
+                        prints[contents.names[position]], sums[contents.names[position]] = form, part
             del contents  # before a generator makes its next tensor
         totals = move([total for _, total in sums.values()], HOST)
     own = {name: (box, total.item()) for (name, (box, _)), total in zip(sums.items(), totals, strict=True)}
@@ -108,7 +109,6 @@ def _workspace(device: torch.device) -> tuple[Tensor, Tensor]:
     return _table().to(device), torch.empty_like(_table(), device=device)
 
 
-@torch.inference_mode()
 def _sum(contents: Contents, position: int, dtype: torch.dtype | None, workspace: Any) -> tuple[str, Any]:
     """The whole tensor's dtype and shape, and this rank's part with its sum."""
     tensor, box = contents.tensors[position], contents.box(position)

@@ -3,7 +3,7 @@ that very call."""
 
 from collections import OrderedDict
 from itertools import chain
-from operator import getitem
+from operator import getitem, methodcaller
 from typing import Any
 
 import torch
@@ -39,6 +39,7 @@ class ModuleState:
         self._names: list[str] = []
         self._all_names: list[str] = []
         self._unsaved: list[str] = []
+        self._unsaved_sets: list[set[str]] = []
         self._extras: dict[str, Extra] = {}
         self._metadata: dict[str, Any] = {}
         self._modules: list[nn.Module] = []
@@ -60,6 +61,8 @@ class ModuleState:
         self._metadata[prefix[:-1]] = {"version": _torch_private.module_version(module)}
         parameters, buffers, children = _torch_private.module_tables(module)
         unsaved = _torch_private.unsaved_buffers(module)
+        if buffers:
+            self._unsaved_sets.append(unsaved)
         self._unsaved += [prefix + key for key in unsaved]
         for table in (parameters, buffers):
             for key, value in table.items():
@@ -100,17 +103,13 @@ class ModuleState:
 
     def _look(self) -> object:
         """A value that changes when the names in the tree do, or the way in which it is saved."""
-        tables = list(chain.from_iterable(map(_torch_private.tables_in_vars, self._attributes)))
-        filled = list(filter(None, tables))
-        values = [value for table in filled for value in table.values()]
+        tables = list(filter(None, chain.from_iterable(map(_torch_private.tables_in_vars, self._attributes))))
         return (
             RemovableHandle.next_id,  # torch numbers all hooks.
             list(map(len, self._attributes)),  # An override on an instance adds an attribute.
-            list(map(id, filled)),
-            list(chain.from_iterable(filled)),
-            list(map(type, values)),
-            [id(value) for value in values if isinstance(value, nn.Module)],
-            list(chain.from_iterable(map(_torch_private.unsaved_buffers, self._modules))),
+            list(chain.from_iterable(tables)),
+            list(map(id, chain.from_iterable(map(methodcaller("values"), tables)))),
+            list(chain.from_iterable(self._unsaved_sets)),
         )
 
     def _tensors(self) -> list[Tensor]:

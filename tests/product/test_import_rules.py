@@ -118,7 +118,11 @@ def code_of(notebook):
 
 
 def test_integrations_examples_and_notebooks_use_public_names_only():
-    paths = [*PACKAGE.glob("integrations/**/*.py"), *ROOT.glob("examples/*.py"), *ROOT.glob("notebooks/**/*.py")]
+    paths = [
+        *PACKAGE.glob("integrations/**/*.py"),
+        *ROOT.glob("examples/*.py"),
+        *ROOT.glob("notebooks/**/*.py"),
+    ]
     assert [path.name for path in ROOT.glob("notebooks/*.ipynb") if "devsafe._" in code_of(path)] == []
     ours = [name for name in imports(paths) if name.startswith("devsafe")]
     assert ours and [name for name in ours if "._" in name] == []
