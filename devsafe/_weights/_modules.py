@@ -1,9 +1,9 @@
 """Reads an nn.Module as `state_dict()` does: a plain one from its tables, many times faster, and any other by
 that very call."""
 
+from array import array
 from collections import OrderedDict
-from itertools import chain
-from operator import getitem, methodcaller
+from itertools import chain, compress
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from devsafe._core import _torch_private
 from devsafe._core._errors import DevsafeError, some
+from devsafe._core.tensors._shards import is_sharded
 from devsafe._weights._state import EXTRA_KEY, GATHER, WRAPPED, Contents, Extra, unwrapped
 
 _WRAPPERS_WITH_HOOKS = ("torch.distributed.fsdp.", "torch.distributed.algorithms._checkpoint.")
@@ -45,11 +46,11 @@ class ModuleState:
         self._modules: list[nn.Module] = []
         self._adapters: dict[str, Any] = {}  # PEFT's layers, by their prefix
         self._replicas: list[str] = []  # the prefixes at which DDP or DataParallel adds "module."
-        self._tables: list[dict[str, Any]] = []  # With `_keys_in_tables`, where each saved tensor is.
-        self._keys_in_tables: list[str] = []
+        self._is_saved: list[bool] = []  # for each entry of each module's tables
         self._walk(self._root, "")
         self._attributes = list(map(vars, self._modules))
-        self._outline = self._look()
+        self._outline, tensors = self._look()
+        self._has_shards = any(map(is_sharded, tensors))
 
     def _walk(self, module: nn.Module, prefix: str) -> None:
         if type(module).__name__ == "FullyShardedDataParallel":
@@ -64,13 +65,12 @@ class ModuleState:
         if buffers:
             self._unsaved_sets.append(unsaved)
         self._unsaved += [prefix + key for key in unsaved]
-        for table in (parameters, buffers):
-            for key, value in table.items():
-                if value is not None and key not in unsaved:
-                    self._tables.append(table)
-                    self._keys_in_tables.append(key)
-                    self._names.append(prefix + key)
-                    self._all_names.append(prefix + key)
+        for key, value in chain(parameters.items(), buffers.items()):
+            self._is_saved.append(value is not None and key not in unsaved)
+            if self._is_saved[-1]:
+                self._names.append(prefix + key)
+                self._all_names.append(prefix + key)
+        self._is_saved += [False] * len(children)
         self._note_customs(module, prefix)
         is_replica = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
         if is_replica:
@@ -101,21 +101,25 @@ class ModuleState:
         if hasattr(type(module), "merged_adapters"):
             self._adapters[prefix] = module
 
-    def _look(self) -> object:
-        """A value that changes when the names in the tree do, or the way in which it is saved."""
+    def _look(self) -> tuple[object, list[Tensor]]:
+        """A value that changes when the tree does, or the way in which it is saved. And its saved tensors."""
         tables = list(filter(None, chain.from_iterable(map(_torch_private.tables_in_vars, self._attributes))))
-        return (
+        values = [value for table in tables for value in table.values()]
+        outline = (
             RemovableHandle.next_id,  # torch numbers all hooks.
             list(map(len, self._attributes)),  # An override on an instance adds an attribute.
             list(chain.from_iterable(tables)),
-            list(map(id, chain.from_iterable(map(methodcaller("values"), tables)))),
+            array("Q", map(id, values)),
             list(chain.from_iterable(self._unsaved_sets)),
         )
+        return outline, list(compress(values, self._is_saved))
 
     def _tensors(self) -> list[Tensor]:
-        if self._look() != self._outline:
+        outline, tensors = self._look()
+        if outline != self._outline:
             self._survey()
-        return list(map(getitem, self._tables, self._keys_in_tables))
+            tensors = self._look()[1]
+        return tensors
 
     def read(self) -> Contents:
         tensors = self._tensors()
@@ -133,7 +137,8 @@ class ModuleState:
             )  # FSDP2 puts back the shards that a forward pass has gathered.
             tensors = self._tensors()
         contents = Contents(self._names, tensors, self._extras, self._all_names, self._metadata)
-        contents.find_shards()
+        if self._has_shards:
+            contents.find_shards()
         return contents
 
     def _read_state_dict(self) -> Contents:

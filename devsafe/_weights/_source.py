@@ -78,7 +78,8 @@ class Source:
         if contents.extras:
             return _extra_state.dump(contents.extra_values(), contents.metadata)
         # It seldom changes, and saving it takes longer than publishing a small model.
-        if self._dumped is None or self._dumped[0] != contents.metadata:
+        # In a tuple, the very same dict is not compared entry by entry.
+        if self._dumped is None or self._dumped[:1] != (contents.metadata,):
             self._dumped = contents.metadata, _extra_state.dump({}, contents.metadata)
         return self._dumped[1]
 

@@ -153,7 +153,7 @@ class Whereabouts:
 
     def matches(self, contents: Contents) -> bool:
         return (
-            contents.all_names == self._names
+            (contents.all_names is self._names or contents.all_names == self._names)
             and len(contents.tensors) == len(self._addresses)
             and self._same_layout(*contents.tensors)
             and list(map(Tensor.data_ptr, contents.tensors)) == self._addresses
