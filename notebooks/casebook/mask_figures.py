@@ -70,7 +70,7 @@ def _square(row: dict[str, Any]) -> tuple[str, str]:
         case "mislabelled":
             return f"is on {row['is on card']},\nnames {row['that means card']}", BUG
         case "refused":
-            return "error:\ncard is\nhidden", _FAINT
+            return "is told:\ncard is\nhidden", _FAINT
         case "failed" if "peer access" in row["error"]:
             return "error:\nno peer\naccess", REFERENCE
         case "failed":

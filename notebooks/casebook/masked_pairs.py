@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+import warnings
 import time
 from collections.abc import Callable
 from functools import partial
@@ -74,10 +75,11 @@ def _sender(pipe: Connection, send: Send, values: Tensor) -> dict[str, Any]:
 
 def _receiver(pipe: Connection, receive: Receive) -> dict[str, Any]:
     try:
-        found = _whereabouts(receive(pipe))
+        with warnings.catch_warnings(action="error", category=devsafe.StagingWarning):
+            found = _whereabouts(receive(pipe))
     except torch.AcceleratorError as error:
         found = {"outcome": "failed", "error": str(error).splitlines()[0]}
-    except devsafe.DeviceResolutionError as error:
+    except (devsafe.DeviceResolutionError, devsafe.StagingWarning) as error:
         found = {"outcome": "refused", "error": str(error)}
     pipe.send("done")
     return found
