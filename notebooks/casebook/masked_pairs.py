@@ -3,8 +3,8 @@
 import importlib.util
 import os
 import sys
-import warnings
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from multiprocessing import Pipe

@@ -104,7 +104,8 @@ with local_cluster(num_cpus=0, num_gpus=0, object_store_memory=100 * 2**20) as c
         publish(39)
         values, files = ray.get(following)
         assert values == [40, 40]
-        assert sum("." not in file and "@subscriber" not in file for file in files) == 1, "both subscribers read one copy"
+        copies = [file for file in files if "." not in file and "@subscriber" not in file]
+        assert len(copies) == 1, "both subscribers read one copy"
         until(lambda: relay.versions == {first: 40})
         assert publisher.wait_for(40, timeout=60) and len(publisher.subscribers) == 1
 
