@@ -116,6 +116,8 @@ class ShardedWriter:
             self.version = versions.pop()
             self._all.together(partial(self._commit, extras[0]))
         except BaseException:
+            if self._leaders and self._all.is_closed:
+                self._leaders.close()  # One that has not heard of the loss yet may be waiting in the exchange.
             if self._writer:
                 self._writer.recover()
             raise

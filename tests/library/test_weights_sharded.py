@@ -223,3 +223,29 @@ dist.destroy_process_group()
 
 def test_roots_bare_dtensors_and_refusals(tmp_path):
     run_ranks(tmp_path, START + TWO_RANKS, 2, cwd=tmp_path)
+
+
+# A rank that dies within a collective may have answered one leader and not the other. No signal is that exact.
+ONE_LEADER_HEARS_FIRST = """
+rank = join(nodes=2)
+mesh = dist.init_device_mesh("cpu", (2,))
+publisher = WeightPublisher({"a": distribute_tensor(torch.ones(4, 4), mesh, [Shard(0)])})
+together = _ranks.Ranks.together
+
+def lose_a_rank_after_filling(ranks, step):
+    results = together(ranks, step)
+    if getattr(step, "func", step).__name__ == "_fill":
+        ranks.close()
+        ranks.from_first(None)
+    return results
+
+if rank == 1:
+    _ranks.Ranks.together = lose_a_rank_after_filling
+with pytest.raises(PeerGoneError):
+    publisher.publish()
+dist.barrier()  # The first to hear neither closes nor exits.
+"""
+
+
+def test_a_leader_that_hears_of_a_loss_frees_those_in_the_exchange(tmp_path):
+    run_ranks(tmp_path, START + ONE_LEADER_HEARS_FIRST, 2, cwd=tmp_path)
