@@ -298,7 +298,8 @@ def interrupted(call, line):
         nonlocal line
         if event == "line" and (line := line - 1) == 0:
             # Python itself swallows whatever is raised in a finalizer.
-            if all(up.f_code.co_name != "__del__" for up, _ in traceback.walk_stack(frame)):
+            callers = {up.f_code.co_qualname for up, _ in traceback.walk_stack(frame)}
+            if not any(name.endswith(("__del__", "finalize.__call__")) for name in callers):
                 raise KeyboardInterrupt
             line = 1
         return trace if frame.f_globals["__name__"].startswith("devsafe._") else None
