@@ -1,4 +1,4 @@
-"""What the notebooks import: workers, small models and the plot style."""
+"""What the notebooks import. Each case has a folder, and what they share is at the top."""
 
 import gc
 

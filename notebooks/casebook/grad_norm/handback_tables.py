@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from casebook.handback import MINI_BATCHES
+from casebook.grad_norm.handback import MINI_BATCHES
 
 
 def as_table(rows: list[dict[str, Any]]) -> pd.DataFrame:

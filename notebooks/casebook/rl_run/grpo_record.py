@@ -1,6 +1,6 @@
 """Runs `python grpo.py ARGUMENTS` against a Ray that is already up, and records what it prints.
 
-Under `devsafe sim`: python -m casebook.grpo_record FILE [ARGUMENTS]
+Under `devsafe sim`: python -m casebook.rl_run.grpo_record FILE [ARGUMENTS]
 """
 
 import json
@@ -11,8 +11,8 @@ from pathlib import Path
 
 from casebook import results
 from casebook.folders import NOTEBOOKS
-from casebook.grpo_runs import History
 from casebook.local_ray import local_ray
+from casebook.rl_run.grpo_runs import History
 from devsafe import sim
 
 
@@ -32,7 +32,7 @@ if __name__ == "__main__":
     launcher = f"PYTHONPATH=notebooks devsafe sim --devices {len(sim.stats())} --"
     result = {
         "format": 1,
-        "command": f"{launcher} python -m casebook.grpo_record {' '.join(sys.argv[1:])}",
+        "command": f"{launcher} python -m casebook.rl_run.grpo_record {' '.join(sys.argv[1:])}",
         "hardware": "simulated",
         "versions": results.versions("ray", "tensordict", "transformers"),
         "tables": {

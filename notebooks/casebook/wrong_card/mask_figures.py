@@ -4,7 +4,7 @@ import textwrap
 from typing import Any
 
 from casebook.figures import BUG, FIX, REFERENCE, arrow, box, canvas, figure
-from casebook.masked_pairs import CARDS, cards_in
+from casebook.wrong_card.masked_pairs import CARDS, cards_in
 
 _FAINT = "#bbbbbb"
 _TITLES = {

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from casebook.experiments import progress
-from casebook.grpo_actors import Guest, Host, script
 from casebook.ray_jobs import one_card
+from casebook.rl_run.grpo_actors import Guest, Host, script
 from devsafe import sim
 from devsafe.sanitizer import current_check, sanitize
 

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
-from casebook.cartpole import SameStart, Trainer
 from casebook.experiments import progress
+from casebook.ipc_zeroing.cartpole import SameStart, Trainer
 from devsafe.sanitizer import SanitizerError
 
 # Given the policy and its device, starts a collector. Gives it, and the function that sends new weights.

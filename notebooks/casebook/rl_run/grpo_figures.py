@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from casebook.figures import BUG, FIX, REFERENCE, arrow, bars, box, canvas, figure
-from casebook.grpo_runs import TRAFFIC, History, Outcome
+from casebook.rl_run.grpo_runs import TRAFFIC, History, Outcome
 
 CURVES = {"reward": "mean reward", "grad_norm": "gradient norm", "kl": "KL, sampler to\ntrainer (nats)"}
 

@@ -1,0 +1,1 @@
+"""For notebook 03: a host tensor in the loss."""

@@ -1,0 +1,1 @@
+"""For notebook 04: unfinished copies, and a gradient norm that diverges."""

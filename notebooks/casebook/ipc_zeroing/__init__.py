@@ -1,0 +1,1 @@
+"""For notebook 01: weights that arrive as zeros."""

@@ -1,0 +1,1 @@
+"""For notebook 05: every rank loads onto GPU 0."""

@@ -1,0 +1,1 @@
+"""For notebook 06: all five bugs in one GRPO job."""

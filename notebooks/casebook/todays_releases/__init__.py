@@ -1,0 +1,1 @@
+"""For notebook 07: bugs of the same kinds in current releases."""

@@ -1,0 +1,1 @@
+"""For notebook 02: a tensor labelled with the wrong GPU."""
