@@ -1,19 +1,19 @@
 """A `cuda`, `npu` or `mps` machine with real values and real failure modes, on a CPU.
 
-The model (machine, masks, timeline) does not import torch. The adapter puts it underneath torch.
+model/ does not import torch. adapter.py puts it underneath torch.
 """
 
 import os
 import sys
 from typing import TYPE_CHECKING
 
-from devsafe.sim.machine import CardStats, Machine, Spec
+from devsafe.sim.model.machine import CardStats, Machine, Spec
 from devsafe.sim.releases import misfit
 
 if TYPE_CHECKING:
     import torch
 
-    from devsafe.sim.driver import Driver
+    from devsafe.sim.runtime.driver import Driver
 
 __all__ = ["CardStats", "card_of", "install", "stats"]
 

@@ -7,20 +7,11 @@ from typing import Any
 
 import torch
 
-from devsafe.sim import (
-    backends,
-    compiler,
-    copies,
-    distributed,
-    extensions,
-    kernels,
-    profiler,
-    refusals,
-    storages,
-    vendors,
-)
-from devsafe.sim.driver import Driver
-from devsafe.sim.machine import Machine
+from devsafe.sim import backends, compiler, extensions, kernels, profiler, refusals, vendors
+from devsafe.sim.model.machine import Machine
+from devsafe.sim.nccl import backend as distributed
+from devsafe.sim.runtime import copies, storages
+from devsafe.sim.runtime.driver import Driver
 
 
 def attach(machine: Machine) -> Driver:

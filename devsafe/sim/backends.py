@@ -4,12 +4,14 @@ import types
 
 import torch
 
-from devsafe.sim import cuda, mps, npu
-from devsafe.sim.device_api import Devices
-from devsafe.sim.driver import Driver
-from devsafe.sim.memory_api import Memory
+from devsafe.sim.cuda import backend as cuda
+from devsafe.sim.mps import backend as mps
+from devsafe.sim.npu import backend as npu
 from devsafe.sim.patching import assign
-from devsafe.sim.streams import EventBase, StreamBase
+from devsafe.sim.runtime.devices import Devices
+from devsafe.sim.runtime.driver import Driver
+from devsafe.sim.runtime.memory import Memory
+from devsafe.sim.runtime.streams import EventBase, StreamBase
 
 
 def install(driver: Driver) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from devsafe.sim.driver import Driver
 from devsafe.sim.kernels import DISPATCH_KEYS
 from devsafe.sim.patching import assign
+from devsafe.sim.runtime.driver import Driver
 
 _ROUTED_ALREADY = ("aten", "c10d", "devsafe_sim")
 

@@ -2,8 +2,9 @@
 
 import os
 
-from devsafe.sim import ascend, nvml
-from devsafe.sim.machine import Machine
+from devsafe.sim.cuda import nvml
+from devsafe.sim.model.machine import Machine
+from devsafe.sim.npu import ascend
 
 
 def install(machine: Machine) -> None:

@@ -52,6 +52,12 @@ def test_the_simulator_never_imports_the_library():
     assert parts_used_by(sources("_tools/inherit")) == set()
 
 
+def test_the_simulators_model_stands_alone():
+    used = imports(sources("sim/model"))
+    assert [name for name in used if name.startswith("torch")] == []
+    assert {name.split(".")[2] for name in used if name.startswith("devsafe.sim")} == {"model"}
+
+
 def test_the_core_stays_inside_one_process():
     assert parts_used_by(CORE) == {"_core"}
 
@@ -130,7 +136,8 @@ def test_integrations_examples_and_notebooks_use_public_names_only():
 
 
 def test_the_models_the_plugin_and_the_command_line_start_without_torch():
-    modules = "sim.machine sim.masks sim.timeline sanitizer._order _tools.pytest_plugin"
+    modules = "sim.model.machine sim.model.masks sim.model.timeline sim.vendors"
+    modules += " sanitizer._order _tools.pytest_plugin"
     modules += " _tools.cli.sim _tools.cli.check _tools.cli.doctor _tools.cli.run_all"
     program = f"import sys, {', '.join(f'devsafe.{name}' for name in modules.split())}; print('torch' in sys.modules)"
     assert run("-c", program, fresh=True).stdout == "False\n"

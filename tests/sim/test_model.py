@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from devsafe.sim.machine import Spec, parse_size
-from devsafe.sim.masks import visible_cards
-from devsafe.sim.timeline import QUEUE_DEPTH, Timeline
+from devsafe.sim.model.machine import Spec, parse_size
+from devsafe.sim.model.masks import visible_cards
+from devsafe.sim.model.timeline import QUEUE_DEPTH, Timeline
 
 CUDA, NPU = Spec.of("cuda", 4), Spec.of("npu", 4)
 UUIDS = [f"GPU-{CUDA.uuid(card)}" for card in range(4)]

@@ -50,7 +50,7 @@ def simulated(args: argparse.Namespace, env: MutableMapping[str, str]) -> Iterat
     """Hold a machine, which processes started with `env` join."""
     if sys.platform != "linux":
         args.parser.error("The simulator runs on Linux only. Use WSL2, a container or a virtual machine.")
-    from devsafe.sim.machine import Machine, Spec
+    from devsafe.sim.model.machine import Machine, Spec
 
     try:
         machine = Machine.create(Spec.of(**_given(args)))

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from devsafe.sim.copies import buffer, on_host
-from devsafe.sim.driver import Driver
+from devsafe.sim.model.timeline import Stream
 from devsafe.sim.nccl import stalls
 from devsafe.sim.nccl.calls import Call, Calls
 from devsafe.sim.nccl.lane import Lane
 from devsafe.sim.nccl.transfers import Transfer
-from devsafe.sim.timeline import Stream
+from devsafe.sim.runtime.copies import buffer, on_host
+from devsafe.sim.runtime.driver import Driver
 
 Ticket = list[int]  # for native/collectives.h: the card, the stream and the serial number of a call
 

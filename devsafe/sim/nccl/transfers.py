@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from devsafe.sim.copies import copy_on, on_host
+from devsafe.sim.model.timeline import Stream
 from devsafe.sim.nccl.calls import Call
-from devsafe.sim.timeline import Stream
+from devsafe.sim.runtime.copies import copy_on, on_host
 
 # An asynchronous call reads its input when it is waited for. Should that never be, the other ranks still get it.
 _READ_AFTER_SECONDS = 0.5

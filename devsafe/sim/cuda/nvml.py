@@ -13,8 +13,8 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from devsafe.sim.identity import CUDA_VERSION, DRIVER_VERSION, Properties
-from devsafe.sim.machine import SLOTS, Machine
+from devsafe.sim.model.identity import CUDA_VERSION, DRIVER_VERSION, Properties
+from devsafe.sim.model.machine import SLOTS, Machine
 
 SUCCESS, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND, INSUFFICIENT_SIZE = 0, 2, 3, 6, 7
 _NO_INSTANCE = 0xFFFFFFFF

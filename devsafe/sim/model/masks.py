@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from devsafe.sim.machine import Spec
+from devsafe.sim.model.machine import Spec
 
 
 def visible_cards(spec: Spec, env: Mapping[str, str]) -> list[int]:

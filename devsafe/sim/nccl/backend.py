@@ -15,10 +15,10 @@ from torch._C import _distributed_c10d as native_c10d
 from torch.distributed import constants, distributed_c10d
 
 from devsafe._tools.inherit import when_imported
-from devsafe.sim.driver import Driver, unobserved
 from devsafe.sim.nccl.calls import Calls
 from devsafe.sim.nccl.group import Group
 from devsafe.sim.patching import refusal
+from devsafe.sim.runtime.driver import Driver, unobserved
 
 _TIMEOUT = timedelta(minutes=10)
 _PATIENCE_AT_EXIT = 10.0

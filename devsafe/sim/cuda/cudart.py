@@ -6,9 +6,9 @@ import itertools
 
 import torch
 
-from devsafe.sim.device_api import Devices
-from devsafe.sim.memory_api import Memory
-from devsafe.sim.streams import handle_of
+from devsafe.sim.runtime.devices import Devices
+from devsafe.sim.runtime.memory import Memory
+from devsafe.sim.runtime.streams import handle_of
 
 _FIRST_OWN_STREAM = 129  # after those of torch's pools
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from devsafe.sim.driver import Driver, Usage
+from devsafe.sim.runtime.driver import Driver, Usage
 
 _COUNTS = ("num_alloc_retries", "num_sync_all_streams", "num_device_alloc", "num_device_free")
 

@@ -18,10 +18,10 @@ from typing import Any
 
 import torch
 
-from devsafe.sim.copies import buffer, copy_on, on_host
-from devsafe.sim.driver import Driver, unobserved
-from devsafe.sim.machine import memory_file, open_anonymous
-from devsafe.sim.timeline import Clock
+from devsafe.sim.model.machine import memory_file, open_anonymous
+from devsafe.sim.model.timeline import Clock
+from devsafe.sim.runtime.copies import buffer, copy_on, on_host
+from devsafe.sim.runtime.driver import Driver, unobserved
 
 _PRIVATE, _FOREIGN = -1, -2  # as in native/memory.h
 _COUNTERS = 2**24

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from devsafe.sim.device_api import Devices
-from devsafe.sim.driver import unobserved
 from devsafe.sim.patching import nothing, refusal
+from devsafe.sim.runtime.devices import Devices
+from devsafe.sim.runtime.driver import unobserved
 
 _SPOILED = 0xFF  # NaN in every float type
 _pools = itertools.count(1)

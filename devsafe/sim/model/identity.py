@@ -3,7 +3,7 @@
 import uuid
 from dataclasses import dataclass
 
-from devsafe.sim.machine import Spec
+from devsafe.sim.model.machine import Spec
 
 CUDA_VERSION = (13, 0)
 CUDNN_VERSION = 91300

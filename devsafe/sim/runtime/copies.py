@@ -4,8 +4,8 @@ import functools
 
 import torch
 
-from devsafe.sim.driver import Driver, stream_key, unobserved
-from devsafe.sim.timeline import Stream
+from devsafe.sim.model.timeline import Stream
+from devsafe.sim.runtime.driver import Driver, stream_key, unobserved
 
 
 def install(driver: Driver) -> None:

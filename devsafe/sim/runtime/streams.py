@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from devsafe.sim.device_api import Devices, StreamKey
 from devsafe.sim.patching import refusal
+from devsafe.sim.runtime.devices import Devices, StreamKey
 
 _no_ipc = refusal(
     "Sharing this backend's events between processes", "Synchronize, then signal the other process"

@@ -13,15 +13,15 @@ from typing import Any
 
 import torch
 
-from devsafe.sim import comm, graphs, legacy
-from devsafe.sim.cudart import Runtime
-from devsafe.sim.device_api import Devices
-from devsafe.sim.identity import CUDA_VERSION, CUDNN_VERSION, Properties
-from devsafe.sim.ipc import Ipc
+from devsafe.sim.cuda import comm, graphs, legacy
+from devsafe.sim.cuda.cudart import Runtime
+from devsafe.sim.cuda.ipc import Ipc
 from devsafe.sim.kernels import attention_choice
-from devsafe.sim.memory_api import Memory
+from devsafe.sim.model.identity import CUDA_VERSION, CUDNN_VERSION, Properties
 from devsafe.sim.patching import assign, nothing, refusal, replace_everywhere
-from devsafe.sim.streams import EventBase, StreamBase, handle_of, stream_at
+from devsafe.sim.runtime.devices import Devices
+from devsafe.sim.runtime.memory import Memory
+from devsafe.sim.runtime.streams import EventBase, StreamBase, handle_of, stream_at
 
 _NATIVE_NAME = r"_(?:cuda|nccl|gds)_\w+"
 

@@ -6,10 +6,10 @@ from typing import Self
 
 import torch
 
-from devsafe.sim.device_api import Devices
-from devsafe.sim.memory_api import Memory
 from devsafe.sim.patching import assign, nothing, refusal, replace_everywhere
-from devsafe.sim.streams import EventBase
+from devsafe.sim.runtime.devices import Devices
+from devsafe.sim.runtime.memory import Memory
+from devsafe.sim.runtime.streams import EventBase
 
 
 class _Stream(torch.Stream):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devsafe.sim.identity import NCCL_VERSION
+from devsafe.sim.model.identity import NCCL_VERSION
 from devsafe.sim.patching import refusal
 
 Tensors = Sequence[Tensor]

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from devsafe.sim.driver import unobserved
 from devsafe.sim.kernels import DISPATCH_KEYS
+from devsafe.sim.runtime.driver import unobserved
 
 _inductor = torch.library.Library("inductor", "IMPL")
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import torch
 
-from devsafe.sim.driver import Driver
-from devsafe.sim.identity import Properties
+from devsafe.sim.model.identity import Properties
+from devsafe.sim.runtime.driver import Driver
 
 StreamKey = tuple[int, int, int]  # stream id, device index, device type: torch's order
 

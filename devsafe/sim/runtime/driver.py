@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from devsafe.sim import build
-from devsafe.sim.device_checks import checked_operators
-from devsafe.sim.machine import Machine
-from devsafe.sim.masks import visible_cards
-from devsafe.sim.timeline import Clock, Stream, Timeline
+from devsafe.sim.model.machine import Machine
+from devsafe.sim.model.masks import visible_cards
+from devsafe.sim.model.timeline import Clock, Stream, Timeline
+from devsafe.sim.runtime.device_checks import checked_operators
 
 
 class Usage(ctypes.Structure):

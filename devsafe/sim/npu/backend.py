@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import torch
 
-from devsafe.sim.device_api import Devices, StreamKey
-from devsafe.sim.driver import size_text
-from devsafe.sim.identity import Properties
-from devsafe.sim.memory_api import Memory
+from devsafe.sim.model.identity import Properties
 from devsafe.sim.patching import assign, nothing, refusal
-from devsafe.sim.streams import EventBase, StreamBase
+from devsafe.sim.runtime.devices import Devices, StreamKey
+from devsafe.sim.runtime.driver import size_text
+from devsafe.sim.runtime.memory import Memory
+from devsafe.sim.runtime.streams import EventBase, StreamBase
 
 Device = torch.device | str | int | None
 

@@ -1,0 +1,1 @@
+"""What every backend shares: one process's driver, with its devices, streams, memory and copies."""
