@@ -31,7 +31,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     _simulate(config.option)
     if config.getoption("devsafe_check"):
-        config.pluginmanager.import_plugin("devsafe.sanitizer.pytest_check")
+        config.pluginmanager.import_plugin("devsafe._tools.pytest_check")
 
 
 def pytest_report_header(config: pytest.Config) -> str | None:

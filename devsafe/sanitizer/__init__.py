@@ -4,9 +4,9 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 
-from devsafe.sanitizer import _journal, _silence
-from devsafe.sanitizer._findings import Finding, Report, SanitizerError, Site
 from devsafe.sanitizer._library import TRIAL_VARIABLE
+from devsafe.sanitizer.report import _journal, _silence
+from devsafe.sanitizer.report._findings import Finding, Report, SanitizerError, Site
 
 __all__ = ["Finding", "Report", "SanitizerError", "Site", "current_check", "join", "sanitize"]
 
@@ -23,7 +23,7 @@ def sanitize(*, raises: bool = True, ignore: str | Iterable[str] = ()) -> Iterat
     """
     report = Report()
     with _checking(ignore, keeps_asserted=not raises) as journal:
-        from devsafe.sanitizer._outcomes import show
+        from devsafe.sanitizer.hooks._outcomes import show
 
         try:
             yield report
@@ -58,7 +58,7 @@ def join(check: str) -> contextlib.ExitStack:
         )
     import torch  # noqa: F401
 
-    from devsafe.sanitizer._watch import watching
+    from devsafe.sanitizer.hooks._watch import watching
 
     with contextlib.ExitStack() as leave:
         _journal.pass_on(os.environ, check, leave)
@@ -75,7 +75,7 @@ def _checking(ignore: str | Iterable[str], keeps_asserted: bool = False) -> Iter
     # First and alone: under `devsafe check`, this import runs _join.
     import torch  # noqa: F401
 
-    from devsafe.sanitizer._watch import watching
+    from devsafe.sanitizer.hooks._watch import watching
 
     with (
         _journal.new_journal(os.environ, _silence.patterns(ignore), keeps_asserted) as journal,
@@ -88,6 +88,6 @@ def _join() -> None:
     """Called in each process of a check as soon as it has imported torch."""
     folder = os.environ.get(_journal.VARIABLE)
     if folder and _journal.is_open(folder) and TRIAL_VARIABLE not in os.environ:
-        from devsafe.sanitizer._watch import start
+        from devsafe.sanitizer.hooks._watch import start
 
         start(_journal.Journal(folder))

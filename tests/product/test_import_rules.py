@@ -137,7 +137,7 @@ def test_integrations_examples_and_notebooks_use_public_names_only():
 
 def test_the_models_the_plugin_and_the_command_line_start_without_torch():
     modules = "sim.model.machine sim.model.masks sim.model.timeline sim.vendors"
-    modules += " sanitizer._order _tools.pytest_plugin"
+    modules += " sanitizer.rules._order _tools.pytest_plugin"
     modules += " _tools.cli.sim _tools.cli.check _tools.cli.doctor _tools.cli.run_all"
     program = f"import sys, {', '.join(f'devsafe.{name}' for name in modules.split())}; print('torch' in sys.modules)"
     assert run("-c", program, fresh=True).stdout == "False\n"

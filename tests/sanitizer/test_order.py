@@ -6,8 +6,8 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devsafe.sanitizer._order import REGIONS_KEPT, Buffer, Order
-from devsafe.sanitizer._regions import whole
+from devsafe.sanitizer.rules._order import REGIONS_KEPT, Buffer, Order
+from devsafe.sanitizer.rules._regions import whole
 
 STREAMS = [("cuda:0", 0), ("cuda:0", 3), ("cuda:1", 0)]
 streams, events, halves = st.sampled_from(STREAMS), st.integers(0, 1), st.sampled_from([(0,), (1,), (0, 1)])
@@ -109,7 +109,9 @@ def test_a_buffer_written_row_by_row_costs_bounded_memory():
 
 
 def test_the_rules_and_the_report_import_no_torch():
-    modules = ", ".join(f"devsafe.sanitizer.{name}" for name in ("_order", "_wording", "_journal"))
+    modules = ", ".join(
+        f"devsafe.sanitizer.{name}" for name in ("rules._order", "report._wording", "report._journal")
+    )
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True
     )

@@ -1,4 +1,4 @@
-"""Fails when torch changes something private that devsafe/sanitizer/_private.py relies on."""
+"""Fails when torch changes something private that devsafe/sanitizer/hooks/_private.py relies on."""
 
 import weakref
 
@@ -6,8 +6,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from devsafe.sanitizer import _private
-from devsafe.sanitizer._operators import describe
+from devsafe.sanitizer.hooks import _private
+from devsafe.sanitizer.hooks._operators import describe
 
 aten = torch.ops.aten
 

@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devsafe.sanitizer._regions import overlap, span
+from devsafe.sanitizer.rules._regions import overlap, span
 
 
 @st.composite

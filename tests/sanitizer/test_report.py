@@ -6,8 +6,8 @@ import os
 import pytest
 
 from devsafe.sanitizer import Finding, Report, Site
-from devsafe.sanitizer._journal import VARIABLE, Journal, new_journal
-from devsafe.sanitizer._silence import is_silenced, patterns
+from devsafe.sanitizer.report._journal import VARIABLE, Journal, new_journal
+from devsafe.sanitizer.report._silence import is_silenced, patterns
 
 
 def finding(line=7, code="total = host.sum()", message="host memory was read too early"):

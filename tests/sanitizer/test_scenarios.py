@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from devsafe.sanitizer._findings import RULES
-from devsafe.sanitizer._private import tells_reductions
+from devsafe.sanitizer.hooks._private import tells_reductions
+from devsafe.sanitizer.report._findings import RULES
 from tests.processes import LOOPBACK, run, torchrun
 
 PROGRAMS = Path(__file__).with_name("programs")

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from devsafe._tools.cli import sim
 from devsafe._tools.cli._command import execute, holding_signals
-from devsafe.sanitizer import Report, _silence
-from devsafe.sanitizer._journal import Journal, new_journal
+from devsafe.sanitizer import Report
+from devsafe.sanitizer.report import _silence
+from devsafe.sanitizer.report._journal import Journal, new_journal
 
 _POLL_SECONDS = 5
 

@@ -1,0 +1,1 @@
+"""Watches torch, and tells the rules what a program does."""

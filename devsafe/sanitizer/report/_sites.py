@@ -1,0 +1,196 @@
+"""Finds the user's line on the stack. It runs for every operator, so line numbers and text come later."""
+
+import glob
+import linecache
+import os
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from types import CodeType, SimpleNamespace
+from typing import Any
+
+from devsafe.sanitizer.report._findings import Site
+
+# A piece of code, and an instruction in it.
+Line = tuple[CodeType, int]
+# The innermost line of the user's code, of an installed package that acted for it, and of torch that acted for that.
+Place = tuple[Line | None, Line | None, Line | None]
+NOWHERE: Place = (None, None, None)
+
+_USER, _PACKAGE, _TORCH, _PLUMBING = range(1, 5)
+_DEVSAFE = str(Path(__file__).absolute().parents[2])
+_TOOLS = ("sanitizer/", "sim/", "_tools/cli/", "_tools/inherit/")  # the rest of devsafe is the library
+_GENERATED = ("<string>", "<frozen", "<eval_with_key", "<attrs", "<@beartype", "<decorator-gen")
+# These parts of torch only pass a call on.
+_THIN_LAYERS = (
+    "_compile.py",
+    "_dynamo/",
+    "_library/",
+    "_ops.py",
+    "_tensor.py",
+    "accelerator/",
+    "autograd/",
+    "cuda/",
+    "distributed/_functional_collectives.py",
+    "distributed/c10d_logger.py",
+    "distributed/distributed_c10d.py",
+    "nn/functional.py",
+    "storage.py",
+    "utils/_",
+)
+_kinds: dict[str, int] = {}
+_not_users: set[str] = set()
+# Autograd's own threads have no Python stack, so their work is put down to the call of backward().
+backward_calls = [NOWHERE]
+# Gives the parent's line that started this process, for what happens before any of the user's code runs in it.
+process_start: Callable[[], Site | None] = lambda: None  # noqa: E731
+
+
+def here(frame: Any = None) -> Place:
+    """The place of the running code. A thread with none of the user's code gets the line that gave it its work."""
+    frame = frame or sys._getframe(1)
+    package = inner = None
+    while frame is not None:
+        code = frame.f_code
+        kind = _kinds.get(code.co_filename) or _learn(code.co_filename)
+        if kind == _USER:
+            return (code, frame.f_lasti), None, inner
+        if kind == _PACKAGE:
+            package = code, frame.f_lasti
+            break
+        if kind == _TORCH and inner is None:
+            inner = code, frame.f_lasti
+        frame = frame.f_back
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if file not in _not_users and (_kinds.get(file) or _learn(file)) == _USER:
+            return (frame.f_code, frame.f_lasti), package, inner
+        frame = frame.f_back
+    cause = getattr(threading.current_thread(), "_devsafe_cause", None) or backward_calls[-1]
+    return cause[0], package or cause[1], inner or cause[2]
+
+
+def raised_at(error: BaseException) -> Place:
+    """The place of an error that has been caught. Its frames have moved on, so stand-ins are walked."""
+    step = error.__traceback__
+    frame: Any = step.tb_frame.f_back if step else None
+    while step is not None:
+        frame = SimpleNamespace(f_code=step.tb_frame.f_code, f_lasti=step.tb_lasti, f_back=frame)
+        step = step.tb_next
+    return here(frame)
+
+
+def was_raised_by_user(error: BaseException) -> bool:
+    """Whether the program raised it by itself, however much its text may look like torch's."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    if not frames:
+        return True
+    frame, line = frames[-1]
+    return linecache.getline(frame.f_code.co_filename, line).lstrip().startswith("raise ") and (
+        _learn(frame.f_code.co_filename) == _USER
+    )
+
+
+def blame(thread: threading.Thread, place: Place) -> None:
+    """Name `place` for what `thread` does while none of the user's code is on its stack."""
+    vars(thread)["_devsafe_cause"] = place
+
+
+def sites(*parts: tuple[str, Place | None]) -> tuple[Site, ...]:
+    """The sites of one finding, from their roles and places. Where two would look alike, torch's lines are given."""
+    known = [(role, place) for role, place in parts if place]
+    plain = tuple(site(role, place) for role, place in known)
+    if len({(entry.file, entry.line, entry.inside) for entry in plain}) == len(plain):
+        return plain
+    return tuple(site(role, (user, inner or package, None)) for role, (user, package, inner) in known)
+
+
+def site(role: str, place: Place) -> Site:
+    user, package, inner = place
+    if user:
+        return _site_at(role, user, package)
+    if start := process_start():
+        return replace(start, role=f"{role}, in the process started at", inside=_short(package or inner))
+    if line := package or inner:
+        return _site_at(role, line, None)
+    return Site(role, "<inside torch or Python>", 0)
+
+
+def _site_at(role: str, line: Line, inside: Line | None) -> Site:
+    file, number = line[0].co_filename, _number(line)
+    if file == "<string>":
+        program = _command_line_program().splitlines()
+        return Site(
+            role, "<python -c>", number, "".join(program[number - 1 : number]).strip(), _short(inside)
+        )
+    return Site(role, file, number, linecache.getline(file, number).strip(), _short(inside))
+
+
+def _short(line: Line | None) -> str | None:
+    if line is None:
+        return None
+    return f"{_within_packages(line[0].co_filename)}:{_number(line)}"
+
+
+def _number(line: Line) -> int:
+    code, instruction = line
+    numbers = (number for start, end, number in code.co_lines() if start <= instruction < end)
+    return next(numbers, None) or code.co_firstlineno
+
+
+def _command_line_program() -> str:
+    """The text that the user gave to `python -c`, which multiprocessing starts its children with too."""
+    if sys.argv[:1] != ["-c"] or "--multiprocessing-fork" in sys.orig_argv or "-c" not in sys.orig_argv[:-1]:
+        return ""
+    return sys.orig_argv[sys.orig_argv.index("-c") + 1]
+
+
+def _learn(file: str) -> int:
+    kind = _kinds[file] = _classify(file)
+    if kind != _USER:
+        _not_users.add(file)
+    return kind
+
+
+def _classify(file: str) -> int:
+    if file == "<string>" and _command_line_program():
+        return _USER
+    if file.startswith(_GENERATED) or f"{os.sep}torchinductor_" in file:
+        return _PLUMBING
+    if file.startswith("<"):
+        return _USER
+    file = os.path.abspath(file)
+    if part := _below(file, _DEVSAFE):
+        if part.startswith("_notebooks/"):
+            return _USER  # an installed package carries the notebooks' own code
+        return _PLUMBING if part.startswith(_TOOLS) else _PACKAGE
+    if part := _below(file, os.path.dirname(sys.modules["torch"].__file__ or "")):
+        return _PLUMBING if part.startswith(_THIN_LAYERS) else _TORCH
+    if _within_packages(file) != file:
+        return _PACKAGE
+    return _PLUMBING if _below(file, sysconfig.get_path("stdlib")) else _USER
+
+
+@cache
+def _within_packages(file: str) -> str:
+    """The path from the folder where the file was installed, or the path unchanged."""
+    folders = [os.path.dirname(_DEVSAFE)] if _below(file, _DEVSAFE) else []
+    folders += filter(_holds_packages, map(os.path.abspath, sys.path))
+    return next(filter(None, (_below(file, folder) for folder in folders)), file)
+
+
+@cache
+def _holds_packages(folder: str) -> bool:
+    # Not only site-packages: `pip install --target` makes such folders too.
+    return bool(glob.glob(os.path.join(glob.escape(folder), "*.dist-info")))
+
+
+def _below(file: str, folder: str) -> str:
+    """The file's path from the folder, with forward slashes. Empty if it lies elsewhere."""
+    folder = os.path.join(folder, "")
+    return file.removeprefix(folder).replace(os.sep, "/") if file.startswith(folder) else ""

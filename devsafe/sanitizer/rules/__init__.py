@@ -1,0 +1,1 @@
+"""What counts as a fault, in plain values. Nothing here imports torch."""
