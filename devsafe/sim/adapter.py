@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from devsafe.sim import backends, compiler, extensions, kernels, profiler, refusals, vendors
+from devsafe.sim import backends, compiler, extensions, kernels, profiler, refusals, triton, vendors
 from devsafe.sim.model.machine import Machine
 from devsafe.sim.nccl import backend as distributed
 from devsafe.sim.runtime import copies, storages
@@ -28,6 +28,7 @@ def attach(machine: Machine) -> Driver:
     distributed.install(driver)
     extensions.install(driver)
     refusals.install()
+    triton.install(driver)
     compiler.install(driver.backend)
     profiler.install(driver.backend)
     vendors.install(machine)

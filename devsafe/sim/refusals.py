@@ -16,7 +16,6 @@ def install() -> None:
     assign(torch.cuda, _compile_kernel=_kernels)
     # CuPy and Numba would hand the address to a real driver.
     assign(torch.Tensor, __cuda_array_interface__=property(_no_interface))
-    when_imported("triton", _refuse_triton)
     when_imported("torch.utils.cpp_extension", _refuse_extensions)
 
 
@@ -38,12 +37,6 @@ def _refuse_native_resources() -> None:
     assign(torch.cuda.tunable, tune_gemm_in_file=tuning, mgpu_tune_gemm_in_file=tuning)
     capabilities = refusal("The list of a card's dtypes", "Try the dtype")
     assign(torch._C, _accelerator_getDeviceCapability=capabilities)
-
-
-def _refuse_triton() -> None:
-    refuse = refusal("Triton kernels", "Use a plain PyTorch path")
-    assign(sys.modules["triton.runtime.jit"].JITFunction, run=refuse)
-    assign(sys.modules["triton.runtime.autotuner"].Autotuner, run=refuse)
 
 
 def _refuse_extensions() -> None:

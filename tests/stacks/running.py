@@ -1,25 +1,36 @@
 """Runs the programs in programs/. Each is ordinary code that knows nothing of devsafe, and checks its own results."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
-from tests.processes import LOOPBACK, run
+from devsafe._tools.lab._releases import release_folder
+from tests.processes import LOOPBACK, environment, run
 
 PROGRAMS = Path(__file__).with_name("programs")
 OFFLINE = {**LOOPBACK, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+TRITON = "triton==3.7.1"
 
 
-def run_stack(tool, folder, program, *, launcher=(), machine="--devices 2", race_in=None):
+def with_releases(*releases):
+    """The variable that puts these releases ahead of the installed packages."""
+    folders = [str(release_folder(release)) for release in releases]
+    return {"PYTHONPATH": os.pathsep.join([*folders, environment()["PYTHONPATH"]])}
+
+
+def run_stack(tool, folder, program, *, launcher=(), machine="--devices 2", race_in=None, releases=()):
     """`tool` is "sim" or "check". `program` is a file's name and its arguments. Returns the finished process.
 
     race_in: the file of a package that has a real race, which a check must find.
+    releases: packages to put on the path, such as "triton==3.7.1".
     """
     name, *arguments = program.split()
     options = [*machine.split(), *(["--json"] if tool == "check" else [])]
     command = [sys.executable, *launcher, PROGRAMS / name, *arguments]
     command = ["-m", "devsafe", tool, *options, "--", *command]
-    done = run(*command, env=OFFLINE, cwd=folder, timeout=900, status=int(tool == "check" and bool(race_in)))
+    env = {**OFFLINE, **with_releases(*releases)}
+    done = run(*command, env=env, cwd=folder, timeout=900, status=int(tool == "check" and bool(race_in)))
     if tool == "check":
         report = json.loads(done.stdout)
         assert report["command_status"] == 0

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from tests.processes import torchrun
-from tests.stacks.running import run_stack
+from tests.stacks.running import TRITON, run_stack
 
 pytestmark = pytest.mark.parametrize("tool", ["sim", "check"])
 WAYS = (
@@ -55,3 +55,18 @@ def test_grpo_with_lora_on_two_ranks(tmp_path, tool, backend):
 
 def test_megatron_at_tensor_parallel_two(tmp_path, tool):
     run_stack(tool, tmp_path, "megatron_gpt.py", launcher=torchrun(2))
+
+
+def test_ligers_triton_kernels(tmp_path, tool):
+    run_stack(tool, tmp_path, "liger.py", releases=[TRITON, "liger-kernel==0.8.7"])
+
+
+def test_verls_fused_cross_entropy(tmp_path, tool):
+    releases = [
+        TRITON,
+        "verl==0.9.1",
+        "tensordict==0.10.0",
+        "omegaconf==2.3.0",
+        "antlr4-python3-runtime==4.9.3",
+    ]
+    run_stack(tool, tmp_path, "verl_cross_entropy.py", launcher=torchrun(2), releases=releases)

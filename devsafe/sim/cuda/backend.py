@@ -57,7 +57,7 @@ def install(devices: Devices, memory: Memory) -> None:
     assign(torch.cuda, _cudart=runtime, _get_device_properties=devices.properties, _cached_device_count=None)
     assign(torch.cuda.nvtx, _nvtx=_Markers())
     assign(torch.version, cuda=torch.version.cuda or "{}.{}".format(*CUDA_VERSION))
-    # Once it sees that version, torch complains that Triton is missing. Nothing here could run it.
+    # Once it sees that version, torch complains if Triton is missing, which is optional here.
     logging.getLogger("torch.utils.flop_counter").addFilter(lambda entry: "triton" not in str(entry.msg))
     # Programs compare cuDNN's version, and torch asks is_acceptable before it calls cuDNN's own operators.
     assign(torch.backends.cudnn, is_available=lambda: True, version=lambda: CUDNN_VERSION)
