@@ -75,18 +75,21 @@ class Region:
         with explaining():
             try:
                 self._file = file or _system.open_file(name)
-                # A mapping keeps its descriptor's locks alive, even after a fork, so it gets one of its own.
-                with self._file_again() as unlocked:
-                    self.memory = mmap.mmap(unlocked.fileno(), 0)
+                self._map()
             except (FileNotFoundError, ValueError):
                 raise PeerGoneError(
                     f"The shared memory {name} is gone: its owner has closed or died."
                 ) from None
             except PermissionError:
                 raise DevsafeError(f"The shared memory {name} belongs to another OS user.") from None
+        _system.after_fork(self._leave_parents_locks)
+
+    def _map(self) -> None:
+        # A mapping keeps its descriptor's locks alive, even after a fork, so it gets one of its own.
+        with self._file_again() as unlocked:
+            self.memory = mmap.mmap(unlocked.fileno(), 0)
         self.bytes = torch.frombuffer(self.memory, dtype=torch.uint8)
         self._address = self.bytes.data_ptr()
-        _system.after_fork(self._leave_parents_locks)
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):
@@ -124,6 +127,13 @@ class Region:
             raise
         _system.populate(region._address, len(region.memory))
         return region
+
+    def grow(self, nbytes: int) -> None:
+        """Make it at least `nbytes` long. `memory` and `bytes` are then new objects."""
+        if nbytes > len(self.memory):
+            with explaining(nbytes):
+                _system.reserve(self._file, nbytes - len(self.memory), len(self.memory))
+                self._map()
 
     def parts(self) -> list[str]:
         """The suffixes of this region's parts."""

@@ -94,12 +94,13 @@ def reopen(file: io.FileIO, path: str) -> io.FileIO:
     return open_file(path)
 
 
-def reserve(file: io.FileIO, nbytes: int) -> None:
-    """Claim every page now. Merely sizing the file succeeds, and the first write is then a bus error."""
-    file.truncate(nbytes)
+def reserve(file: io.FileIO, nbytes: int, start: int = 0) -> None:
+    """Claim `nbytes` from `start` on. Merely sizing the file succeeds, and the first write is then a bus error."""
+    file.truncate(start + nbytes)
     if sys.platform == "linux":
-        os.posix_fallocate(file.fileno(), 0, nbytes)
+        os.posix_fallocate(file.fileno(), start, nbytes)
     else:
+        file.seek(start)
         zeros = bytes(2**20)
         while nbytes:
             nbytes -= file.write(zeros[:nbytes])

@@ -13,6 +13,9 @@
 # A reader pins the slot that the head names, and then trusts the slot's own version, not the head's. If it
 # is too late for the lock, the head has moved or is about to. The lock calls also order the memory accesses.
 #
+# A generator shows its layout only as it is read. Its first version goes into a slot that grows, and the manifest
+# and the second slot follow. Readers cannot join until then.
+#
 # No lock is ever waited for, and the kernel releases those of the dead. So a stopped reader costs one slot,
 # a killed reader nothing, and a killed writer leaves at worst a slot that reads 0. A head's name is never
 # reused, so a reader cannot mistake a restarted writer's versions for those of its own.
@@ -100,6 +103,11 @@ class Slot:
             self.on_card = _handles.open_buffer(handle, self.card)
         return self.on_card[STAMP_BYTES:]
 
+    def grow(self, nbytes: int) -> None:
+        """Lengthen a body on the host that no reader has seen."""
+        self.region.grow(self.body + nbytes)
+        self.words[LENGTH], self._buffer = nbytes, None
+
     def read_extra(self) -> bytes:
         if not self.words[EXTRA]:
             return b""
@@ -129,12 +137,11 @@ class Slot:
         self.on_card = self._buffer = None
 
 
-def finalize_channel(head: Head, slots: dict[int, Slot]) -> None:
+def finalize_channel(head: Head, slots: dict[int, Slot], run_id: str) -> None:
     """Free what an ended writer's readers cannot need, and put its last version where they all reach it.
 
     Several processes may do this at once, since they write the same bytes.
     """
-    run_id = read_manifest(head).run_id
     held = {subscriber.version for subscriber in _roster.living(run_id)}
     number = head.words[SLOT]
     is_awaited = bool(held - {head.words[VERSION]})
@@ -193,14 +200,15 @@ def remove_dead_publishers() -> None:
         with contextlib.suppress(DevsafeError), contextlib.closing(Region(name)) as region:
             if head := head_in(region):
                 slots: dict[int, Slot] = {}
-                head.attach_slots(slots, read_manifest(head).card)
-                finalize_channel(head, slots)
+                manifest = read_manifest(head)
+                head.attach_slots(slots, manifest.card)
+                finalize_channel(head, slots, manifest.run_id)
     _regions.sweep()
 
 
 def head_in(region: Region) -> Head | None:
     """None if the region is something else, or its writer has not finished starting."""
-    if len(region.memory) > HEADER and Head(region).words[FORMAT] == THIS_FORMAT:
+    if len(region.memory) >= HEADER and Head(region).words[FORMAT] == THIS_FORMAT:
         return Head(region)
     return None
 
@@ -214,7 +222,7 @@ def stem_of(name: str) -> str:
 
 
 def read_manifest(head: Head) -> Manifest:
-    return Manifest.decode(head.region.memory[HEADER : HEADER + head.words[LENGTH]])
+    return Manifest.decode(head.region.read(HEADER, head.words[LENGTH]))
 
 
 def deadline_after(timeout: float | None) -> float:

@@ -21,7 +21,7 @@ from devsafe._core.tensors._pump import pieces
 from devsafe._core.tensors._shards import Sharding
 from devsafe._weights._manifest import require_float, sent_dtype
 from devsafe._weights._ranks import Ranks, mesh_ranks, reporting_failure
-from devsafe._weights._source import Producer, Weights, reader_of
+from devsafe._weights._source import Pairs, Producer, Weights, for_each_part, reader_of
 from devsafe._weights._state import Contents
 
 # A position's weight is a table's entry for its place in a block, times a hash of the block's number.
@@ -30,7 +30,7 @@ _BLOCK_WORDS = 2**18
 _RUN = 2**20
 
 
-def fingerprint(source: Weights | Producer, *, dtype: torch.dtype | None = None) -> dict[str, int]:
+def fingerprint(source: Weights | Pairs | Producer, *, dtype: torch.dtype | None = None) -> dict[str, int]:
     """One number for each name of `state_dict()`, in its order, to compare weights in different processes.
 
     It depends on the dtype, the shape and each value at its position, and not on the device, the strides or the
@@ -51,21 +51,24 @@ def fingerprint(source: Weights | Producer, *, dtype: torch.dtype | None = None)
     sums: dict[str, tuple[Box | None, Tensor]] = {}  # over this rank's part, and still on its device
     shardings: list[Sharding] = []
     workspace = functools.cache(_workspace)
+
+    def add(contents: Contents) -> None:
+        wait_for_cards()
+        contents.check_supported()
+        prints.update(dict.fromkeys(contents.all_names))
+        prints.update({name: digest(value) for name, value in contents.extra_values().items()})
+        shardings.extend(map(Sharding.of, contents.sharded.values()))
+        with torch.inference_mode():
+            for group in tied_groups(contents.tensors):
+                form, part = _sum(contents, group[0], dtype, workspace)
+                for position in group:
+                    prints[contents.names[position]], sums[contents.names[position]] = form, part
+
     with reporting_failure():
         # A mapping is read only once here, so it need not be one that can follow its model.
-        parts = [Contents.of_mapping(source)] if isinstance(source, Mapping) else reader_of(source)()
-        for contents in parts:
-            wait_for_cards()
-            contents.check_supported()
-            prints |= dict.fromkeys(contents.all_names)
-            prints |= {name: digest(value) for name, value in contents.extra_values().items()}
-            shardings += map(Sharding.of, contents.sharded.values())
-            with torch.inference_mode():
-                for group in tied_groups(contents.tensors):
-                    form, part = _sum(contents, group[0], dtype, workspace)
-                    for position in group:
-                        prints[contents.names[position]], sums[contents.names[position]] = form, part
-            del contents  # before a generator makes its next tensor
+        for_each_part(
+            Contents.of_mapping(source) if isinstance(source, Mapping) else reader_of(source)(), add
+        )
         totals = move([total for _, total in sums.values()], HOST)
     own = {name: (box, total.item()) for (name, (box, _)), total in zip(sums.items(), totals, strict=True)}
     ranks = []

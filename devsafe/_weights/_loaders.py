@@ -1,12 +1,13 @@
-"""Hands a version to a function, such as an engine's `load_weights`."""
+"""Hands out a version as an iterator: to the caller, or to a function such as an engine's `load_weights`."""
 
+import mmap
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 
-from devsafe._core._backend import cards_in_use, has_streams, staging_buffer, wait_for_cards
+from devsafe._core._backend import cards_in_use, has_streams, mark, staging_buffer, wait_for_cards
 from devsafe._core._errors import DevsafeError, warn
 from devsafe._core.tensors._bytes import copy_into
 from devsafe._weights import _extra_state
@@ -16,15 +17,18 @@ from devsafe._weights._targets import view_in
 
 Loader = Callable[[Iterator[tuple[str, Any]]], object]
 
-# A function that holds on to this many pinned copies is collecting the model, and gets views from then on.
+# A reader that holds on to this many pinned copies is collecting the model, and gets views from then on.
 _MOST_PINNED = 4
 
 
 class Incoming(Iterator[tuple[str, Any]]):
-    """The (name, tensor) pairs of the version numbered `version`, and then its extra state."""
+    """The (name, tensor) pairs of the version numbered `version`, and then its extra state.
+
+    It holds that version in shared memory by a lock of its own, until it is closed or dropped.
+    """
 
     def __init__(self, slot: Slot, manifest: Manifest) -> None:
-        self.version = slot.version
+        self.version, self.run_id = slot.version, manifest.run_id
         self._extents, self._homes = manifest.extents, manifest.homes
         self._extras: dict[str, Any] = {}
         if manifest.extras:
@@ -33,46 +37,75 @@ class Incoming(Iterator[tuple[str, Any]]):
         self._cards = list(filter(has_streams, cards_in_use()))
         self._pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.taken = 0
-        self._slot: Slot | None = slot
-        # What the function writes to a copy-on-write mapping harms no other subscriber.
-        self._lease = None if slot.card else slot.region.lease()
+        # What the reader writes to a copy-on-write mapping harms no other subscriber.
+        self.held: tuple[Slot, mmap.mmap] | None = slot, slot.region.lease()
 
     def __next__(self) -> tuple[str, Any]:
-        if self._slot is None:
-            raise DevsafeError("These weights can be read only until the target function returns.")
         if self.taken == len(self.names):
             raise StopIteration
+        if self.held is None:
+            raise DevsafeError(
+                "These weights can be read only until the target function returns, or until their iterator is "
+                "closed, as the subscriber's next stream() does."
+            )
         name = self.names[self.taken]
         if name in self._extras:
             value = self._extras[name]
         else:
-            value = self._tensor(name, self._slot)
+            value = self._tensor(name, *self.held)
         self.taken += 1
         return name, value
 
-    def _tensor(self, name: str, slot: Slot) -> torch.Tensor:
+    def _tensor(self, name: str, slot: Slot, lease: mmap.mmap) -> torch.Tensor:
         extent = self._extents[name]
+        if slot.card:  # A GPU has no copy-on-write.
+            copy = extent.view(slot.buffer).clone()
+            mark(copy.device)()  # The iterator may be dropped, and the version let go, at any moment.
+            return copy
         if len(self._pinned) == _MOST_PINNED:
             wait_for_cards()  # They may be held only until their uploads have landed.
-        if self._lease is not None and self._cards and extent.nbytes and len(self._pinned) < _MOST_PINNED:
+        if self._cards and extent.nbytes and len(self._pinned) < _MOST_PINNED:
             # A GPU reads pinned memory ten times as fast, but cannot be given the version itself to change.
             memory = staging_buffer(extent.nbytes, self._cards[0])
             self._pinned.add(memory.untyped_storage())
             copy_into(memory, slot.buffer[extent.start : extent.start + extent.nbytes])
             return memory.view(extent.dtype).view(extent.shape)
-        if self._lease is not None and self._homes[name] == name:
-            return view_in(self._lease, slot.body, extent)
-        # A GPU has no copy-on-write, and the function may have changed the first name of a tie.
-        return extent.view(slot.buffer).clone()
+        if self._homes[name] == name:
+            return view_in(lease, slot.body, extent)
+        return extent.view(slot.buffer).clone()  # The reader may have changed the first name of the tie.
 
-    def expire(self) -> None:
-        self._slot = self._lease = None
+    def close(self) -> None:
+        self.held = None
+
+
+class WeightStream(Iterator[tuple[str, Any]]):
+    """One version's (name, tensor) pairs, from `WeightSubscriber.stream`. `version` and `run_id` say which."""
+
+    def __init__(self, weights: Incoming, advance: Callable[[], tuple[str, Any] | None]) -> None:
+        self.version, self.run_id = weights.version, weights.run_id
+        self._weights, self._advance = weights, advance
+
+    def __next__(self) -> tuple[str, Any]:
+        pair = self._advance()
+        if pair is None:
+            raise StopIteration
+        return pair
+
+    def close(self) -> None:
+        """Let go of the version. Unless it was read to its end, it does not count as taken."""
+        self._weights.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 class FunctionTarget:
-    """`version` is the last that the function took whole, or 0."""
+    """`version` is the last that was taken whole, or 0. With no function, the caller reads the pairs."""
 
-    def __init__(self, load: Loader, *, strict: bool) -> None:
+    def __init__(self, load: Loader | None, *, strict: bool) -> None:
         self._load, self._strict = load, strict
         self.version, self.run_id = 0, ""
         self.is_mixed = False  # a call is under way
@@ -81,6 +114,8 @@ class FunctionTarget:
         self._manifest = manifest
 
     def apply(self, slot: Slot) -> None:
+        if self._load is None:
+            raise DevsafeError("With no target there is nothing to reload. Call stream(version=...).")
         wait_for_cards()
         weights = Incoming(slot, self._manifest)
         try:
@@ -88,7 +123,7 @@ class FunctionTarget:
             try:
                 self._load(weights)
             finally:
-                weights.expire()
+                weights.close()
                 wait_for_cards()  # The function's own copies must land before the version is let go.
         except Exception as error:
             raise DevsafeError(f"The target function raised {error!r}. {self._give_up(weights)}") from error
@@ -117,5 +152,5 @@ class FunctionTarget:
 
     def differing(self, slot: Slot) -> list[str]:
         raise DevsafeError(
-            "verify() cannot see what a function has done with the weights. Compare them inside the function."
+            "verify() cannot see what a function or a loop has done with the weights. Compare them there."
         )

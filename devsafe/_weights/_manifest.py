@@ -1,7 +1,6 @@
 """Where each tensor lies in a version's bytes, and whether a model fits that layout."""
 
 import json
-import secrets
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -29,7 +28,7 @@ class Pair(NamedTuple):
 @dataclass
 class Manifest:
     name: str = ""  # the publisher's
-    run_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    run_id: str = ""
     extents: dict[str, Extent] = field(default_factory=dict)  # in the source's order; a tie's names share one
     homes: dict[str, str] = field(default_factory=dict)  # for each name, the first of its tie
     extras: list[str] = field(default_factory=list)
@@ -39,6 +38,10 @@ class Manifest:
     @property
     def nbytes(self) -> int:
         return self.layout.nbytes
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.extents and not self.extras
 
     def add(self, contents: Contents, dtype: torch.dtype | None) -> None:
         """Lay out more of the source. Its floats travel as `dtype`."""

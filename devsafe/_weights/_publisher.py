@@ -1,7 +1,9 @@
 """The trainer's side of a weight sync."""
 
 import os
+import secrets
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn, Self
@@ -13,12 +15,12 @@ from devsafe._ipc._cards import SendersCard
 from devsafe._ipc._handles import ExportError
 from devsafe._weights import _roster
 from devsafe._weights._call_lock import CallLock
-from devsafe._weights._channel import deadline_after, whole_number
+from devsafe._weights._channel import deadline_after, stem_of, whole_number
 from devsafe._weights._manifest import require_float
 from devsafe._weights._ranks import reporting_failure
 from devsafe._weights._sharded import ShardedWriter
-from devsafe._weights._source import Producer, Source, Weights
-from devsafe._weights._writer import Writer
+from devsafe._weights._source import Pairs, Producer, Read, Source, Weights, for_each_part, reader_of
+from devsafe._weights._writer import Fill, Writer
 
 _TRANSPORTS = ("host", "ipc", "auto")
 
@@ -32,6 +34,8 @@ class WeightPublisher:
         source: an nn.Module, a mapping of tensors, a TensorDict, or a function that gives a mapping or
             (name, tensor) pairs. Its keys, shapes and dtypes are fixed now. If it holds DTensors, as an FSDP2
             model does, every rank of their mesh makes the publisher and calls `publish`.
+            With a generator of such pairs, or with no source, nothing is read now: the publisher starts at its
+            first `publish`, which fixes the layout.
         name: by default a random one.
         dtype: the type in which floating-point tensors travel.
         transport: "host" (shared memory), "ipc" (the source's GPU) or "auto" (the GPU, where that works).
@@ -43,7 +47,7 @@ class WeightPublisher:
 
     def __init__(
         self,
-        source: Weights | Producer,
+        source: Weights | Pairs | Producer | None = None,
         *,
         name: str | None = None,
         dtype: torch.dtype | None = None,
@@ -52,19 +56,35 @@ class WeightPublisher:
         require_float(dtype)
         if transport not in _TRANSPORTS:
             raise ValueError(f"transport is {transport!r}. It must be one of {str(_TRANSPORTS)[1:-1]}.")
-        self._pid = os.getpid()
+        self._pid, self._dtype, self._run_id = os.getpid(), dtype, secrets.token_hex(8)
+        self._name, self._transport = self._run_id if name is None else name, "host"
+        self._writer: Writer | ShardedWriter | None = None
         with reporting_failure():
-            self._source = Source(source, dtype)
-        self._name = self.run_id if name is None else name
-        self._writer: Writer | ShardedWriter
-        on_card = self._open_on_card(transport)
-        self._transport = "ipc" if on_card else "host"
-        if self._source.shardings:
-            self._writer = ShardedWriter(name, self._source)
-            self._name = self._writer.name
-        else:
-            self._writer = on_card or Writer(self._name, self._source.manifest)
+            self._read = None if source is None else reader_of(source)
+        if self._read and not isinstance(source, Iterator):
+            self._start(self._read, name, transport)
+        elif transport == "ipc":
+            raise ValueError(
+                'transport="ipc" must know the size of the weights beforehand. Make the publisher from the model '
+                'or from a function, or use transport="host".'
+            )
+        stem_of(self._name)  # A bad name is refused now, even if it is claimed later.
         self._calls = CallLock(f"Publisher {self._name!r}")
+
+    def _start(self, read: Read, name: str | None, transport: str) -> None:
+        self._source = Source(self._dtype, self._run_id)
+        with reporting_failure():
+            for_each_part(read(), self._source.describe)
+            if self._source.manifest.is_empty:
+                raise ValueError("The source holds no tensors, so there is nothing to sync.")
+        self._writer = self._open_on_card(transport)
+        if self._writer:
+            self._transport = "ipc"
+        elif self._source.shardings:
+            self._writer = ShardedWriter(name, self._source)
+            self._name, self._run_id = self._writer.name, self._source.manifest.run_id
+        else:
+            self._writer = Writer(self._name, self._source.manifest)
 
     def _open_on_card(self, transport: str) -> Writer | None:
         """A writer whose versions are on the source's GPU, if that is wanted and possible."""
@@ -96,12 +116,12 @@ class WeightPublisher:
     @property
     def run_id(self) -> str:
         """Tells this publisher's versions from those of an earlier or later one of the same name."""
-        return self._source.manifest.run_id
+        return self._run_id
 
     @property
     def version(self) -> int:
         """The latest version published, or 0 before the first."""
-        return self._writer.version
+        return self._writer.version if self._writer else 0
 
     @property
     def subscribers(self) -> list[_roster.SubscriberStatus]:
@@ -126,20 +146,53 @@ class WeightPublisher:
                 return is_reached
             time.sleep(0.005)
 
-    def publish(self, version: int | None = None) -> int:
+    def publish(self, version: int | None = None, *, source: Weights | Pairs | Producer | None = None) -> int:
         """Make what the source holds now the latest version, and return its number. Waits for no subscriber.
 
-        `version` is any number above the last. By default it is the next.
+        Args:
+            version: any number above the last. By default it is the next.
+            source: this version's own, such as a new generator, with the same names, shapes and dtypes as the first.
+                A generator is read once, a tensor at a time. Once begun it is read to its end, even after an error.
+
+        Raises:
+            WeightMismatchError: the source has ended early or changed its layout. After this error, and any that
+                the source raises, nothing has been published.
         """
         if self._pid != os.getpid():
             raise DevsafeError("This publisher belongs to the parent process. Make a new one in the child.")
         if version is not None:
             version = whole_number(version, "version")
-        return self._calls.run(partial(self._writer.write, self._source.prepare, version))
+        return self._calls.run(partial(self._publish, version, source))
+
+    def _publish(self, version: int | None, source: Weights | Pairs | Producer | None) -> int:
+        def prepare() -> Fill:
+            read = self._read if source is None else reader_of(source)
+            if read is None:
+                raise DevsafeError(
+                    "This publisher has no source that it can read, as a generator serves only once. "
+                    "Pass this version's: publish(source=generator)."
+                )
+            return self._source.prepare(read)
+
+        if self._writer:
+            return self._writer.write(prepare, version)
+        self._source = Source(self._dtype, self._run_id)
+        self._writer = Writer(self._name, self._source.manifest)
+        try:
+            return self._writer.write(prepare, version)
+        finally:
+            self._read = None
+            if not self.version:  # Half a layout must not become the layout.
+                failed, self._writer = self._writer, None
+                failed.close()
 
     def close(self) -> None:
         """Give up the name and the memory. Subscribers can still pull the last version, then get PeerGoneError."""
-        self._calls.close(partial(self._writer.close, finished=True))
+        self._calls.close(partial(self._release, finished=True))
+
+    def _release(self, finished: bool) -> None:
+        if self._writer:
+            self._writer.close(finished=finished)
 
     def __enter__(self) -> Self:
         return self
@@ -147,7 +200,7 @@ class WeightPublisher:
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         # A trainer that leaves the block by an error has died, and followers should wait for its restart.
         finished = error is None or (isinstance(error, SystemExit) and not error.code)
-        self._calls.close(partial(self._writer.close, finished=finished))
+        self._calls.close(partial(self._release, finished))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A WeightPublisher stays in its process. Send its .name, and subscribe with that.")

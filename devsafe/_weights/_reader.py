@@ -24,7 +24,8 @@ class Reader:
             if time.monotonic() >= deadline:
                 raise PeerGoneError(
                     f"No publisher called {name!r} is running for this user in {_regions.folder()}. "
-                    "Pass the publisher's .name, and timeout= to wait for it to start."
+                    "Pass the publisher's .name, and timeout= to wait for it to start. One that is fed by generators "
+                    "starts at its first publish()."
                 )
             time.sleep(0.05)
         self._head = head

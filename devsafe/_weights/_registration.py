@@ -14,7 +14,7 @@ from devsafe._ipc._regions import Region
 
 class Registration:
     def __init__(self, region: Region) -> None:
-        self._memory = region.bytes
+        self._region = region
         self._extents: list[Extent] = []
         self._undo: list[Callable[[], None]] = []
 
@@ -26,7 +26,7 @@ class Registration:
         self._extents = extents
         weakref.finalize(self, _unregister, self._undo).atexit = False
         for start, end in _spans(extents, body):
-            undo = _backend.register(self._memory[start:end], card)
+            undo = _backend.register(self._region.bytes[start:end], card)
             if undo is None:
                 return
             self._undo.append(undo)

@@ -1,6 +1,6 @@
-"""What a publisher sends: a module, a mapping, or a function that gives tensors."""
+"""What a publisher sends: a module, a mapping, a generator, or a function that gives tensors."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from functools import cached_property, partial
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from devsafe._core._backend import is_card, wait_for_cards
+from devsafe._core._errors import DevsafeError
 from devsafe._core.tensors._copier import Copier, Route
 from devsafe._core.tensors._layout import Box, Extent
 from devsafe._core.tensors._shards import Sharding
@@ -22,30 +23,28 @@ from devsafe._weights._state import Contents, Whereabouts, repeated
 from devsafe._weights._writer import Fill
 
 Weights = nn.Module | Mapping[str, Any]
+Pairs = Iterator[tuple[str, Any]]
 Producer = Callable[[], Mapping[str, Any] | Iterable[tuple[str, Any]]]
+# Gives all that a source holds now: in one piece, or as pairs that have yet to be read.
+Read = Callable[[], Contents | Pairs]
 
 
 class Source:
-    """Describes `root` once, in `manifest`, and then writes what it holds for each version."""
+    """Lays the weights out once, in `manifest`, and then writes them for each version."""
 
-    def __init__(self, root: Weights | Producer, dtype: torch.dtype | None) -> None:
+    def __init__(self, dtype: torch.dtype | None, run_id: str) -> None:
         self._dtype = dtype
-        self._read = reader_of(root)
         self._planned: tuple[Whereabouts, list[Route]] | None = None
         self._copier: Copier | None = None
         self._dumped: tuple[dict[str, Any], bytes] | None = None  # the last metadata that came alone
-        self.manifest = Manifest()
+        self.manifest = Manifest(run_id=run_id)
         self.shardings: dict[str, Sharding] = {}
         self.bytes_on_cards: Counter[torch.device] = Counter()
         # For a sharded source, the tensors that are this rank's to write and the part of each. None is all.
         self.duties: dict[str, Box | None] | None = None
-        for contents in self._read():
-            self._describe(contents)
-            del contents  # before a generator makes its next tensor
-        if not self.manifest.extents and not self.manifest.extras:
-            raise ValueError(f"This {type(root).__name__} holds no tensors, so there is nothing to sync.")
 
-    def _describe(self, contents: Contents) -> None:
+    def describe(self, contents: Contents) -> None:
+        """Add to the layout."""
         contents.check_supported()
         for name in contents.names:
             if name in self.manifest.extents:
@@ -60,12 +59,11 @@ class Source:
             if is_card(tensor.device):
                 self.bytes_on_cards[tensor.device] += tensor.nbytes
 
-    def prepare(self) -> Fill:
+    def prepare(self, read: Read) -> Fill:
         """Read the source and check it, as far as that can be done before the writing starts."""
-        parts = self._read()
-        if isinstance(parts, Iterator):
-            return partial(self._write_stream, parts)
-        (contents,) = parts
+        contents = read()
+        if isinstance(contents, Iterator) or self.manifest.is_empty:
+            return partial(self._write_in_parts, contents)
         # The optimizer may still be running, and an offload may still be filling host tensors.
         wait_for_cards()
         if not (self._planned and self._planned[0].matches(contents)):
@@ -97,19 +95,41 @@ class Source:
         self._copier.pack(contents.tensors, slot.buffer)
         return extra
 
-    def _write_stream(self, stream: Iterator[Contents], slot: Slot) -> bytes:
-        """Each tensor is copied before the next is asked for, since the generator may reuse its memory."""
+    def _write_in_parts(self, given: Contents | Pairs, slot: Slot) -> bytes:
+        """Each tensor is copied before the next is asked for, since a generator may reuse its memory."""
+        is_first = self.manifest.is_empty
         written: set[str] = set()
         extras: dict[str, Any] = {}
-        for contents in stream:
+        metadata: dict[str, Any] = {}
+
+        def write(contents: Contents) -> None:
+            if is_first:
+                self._make_room(contents, slot)
             wait_for_cards()
             copier = Copier(self._routes(contents, written, unheld=[]), contents.tensors, slot.buffer.device)
-            slot.register(copier.bulk_card, self._extents)
+            if not is_first:
+                slot.register(copier.bulk_card, self._extents)
             copier.pack(contents.tensors, slot.buffer)
-            extras |= deepcopy(contents.extra_values())
-            del contents
+            extras.update(deepcopy(contents.extra_values()))
+            metadata.update(contents.metadata)
+
+        for_each_part(given, write)
+        if not written and not extras:
+            raise DevsafeError(
+                "The source gave no tensors, so nothing was published. A generator can be read only once: "
+                "make a new one for each version."
+            )
         self._refuse(unexpected(self.manifest.unheld({*written, *extras})))
-        return _extra_state.dump(extras, {})
+        return _extra_state.dump(extras, metadata)
+
+    def _make_room(self, contents: Contents, slot: Slot) -> None:
+        self.describe(contents)
+        if self.shardings:
+            raise DevsafeError(
+                f"{next(iter(self.shardings))} is a DTensor, and ranks can divide only a layout that they know "
+                "beforehand. Give its .full_tensor(), or make the publisher from the model or from a function."
+            )
+        slot.grow(self.manifest.nbytes)
 
     def _routes(self, contents: Contents, written: set[str], unheld: list[str]) -> list[Route]:
         """Where each tensor goes. Its name joins `written`."""
@@ -120,8 +140,8 @@ class Source:
         routes = []
         for (position, *_), extents in pairs:
             for name, extent in extents.items():
-                # Empty tensors, such as a last rank's shards, cannot be told to be tied.
-                if name in written and contents.tensors[position].numel():
+                # A last rank's empty shards cannot be told to be tied.
+                if name in written and (self.duties is None or contents.tensors[position].numel()):
                     problems.append(f"{name} and {contents.names[position]}: no longer tied, or given twice")
                 written.add(name)
                 if self.duties is not None and name not in self.duties:
@@ -136,24 +156,36 @@ class Source:
 
     def _refuse(self, problems: list[str]) -> None:
         refuse(
-            "The publisher's source has changed its layout, so nothing was published:",
+            "The publisher's source has ended early or changed its layout, so nothing was published:",
             problems,
             "If a forward pass has left an FSDP2 root gathered, call its reshard(), or take the tensors from "
             "state_dict(). For a new layout, make a new WeightPublisher.",
         )
 
 
-def reader_of(root: Weights | Producer) -> Callable[[], Iterable[Contents]]:
-    """A function that gives all that `root` holds: in one piece, or as an iterator if `root` is a generator."""
+def reader_of(root: Weights | Pairs | Producer) -> Read:
     if isinstance(root, Mapping | nn.Module):
-        state = state_of(root)
-        return lambda: [state.read()]
+        return state_of(root).read
+    if isinstance(root, Iterator):
+        return lambda: root
     if callable(root):
         return partial(_call, root)
     raise TypeError(
-        "Expected an nn.Module, a mapping of tensors, a TensorDict or a function that gives tensors, "
-        f"not {type(root).__name__}."
+        "Expected an nn.Module, a mapping of tensors, a TensorDict, an iterator of (name, tensor) pairs or a "
+        f"function that gives tensors, not {type(root).__name__}."
     )
+
+
+def for_each_part(given: Contents | Pairs, use: Callable[[Contents], None]) -> None:
+    if isinstance(given, Contents):
+        return use(given)
+    try:
+        for pair in given:
+            use(_of_pairs([pair]))
+            del pair  # before the generator makes its next tensor
+    except Exception:
+        deque(given, maxlen=0)  # Other ranks may be waiting in its collectives.
+        raise
 
 
 def state_of(root: Weights) -> MappingState | ModuleState:
@@ -161,15 +193,14 @@ def state_of(root: Weights) -> MappingState | ModuleState:
     return MappingState(root) if isinstance(root, Mapping) else ModuleState(root)
 
 
-def _call(function: Producer) -> Iterable[Contents]:
+def _call(function: Producer) -> Contents | Pairs:
     given = function()
     if isinstance(given, Mapping):
-        return [Contents.of_mapping(given)]
+        return Contents.of_mapping(given)
     if isinstance(given, Iterator):
-        # Unlike a loop, this lets go of each tensor before it asks for the next.
-        return map(_of_pairs, zip(given))
+        return given
     if isinstance(given, Iterable):
-        return [_of_pairs(given)]
+        return _of_pairs(given)
     raise _not_pairs(given)
 
 
@@ -186,6 +217,6 @@ def _of_pairs(pairs: Iterable[Any]) -> Contents:
 
 def _not_pairs(found: object) -> TypeError:
     return TypeError(
-        f"The source function gave a {type(found).__name__}. It must give a mapping or (name, tensor) pairs, "
+        f"The source gave a {type(found).__name__}. It must give a mapping or (name, tensor) pairs, "
         "as `model.state_dict` and `model.named_parameters` do."
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import MappingProxyType
@@ -14,7 +15,7 @@ from devsafe._core.tensors._layout import Extent
 from devsafe._ipc import _system
 from devsafe._weights._call_lock import CallLock
 from devsafe._weights._channel import STAMP, STAMP_BYTES, VERSION, Slot, deadline_after, whole_number
-from devsafe._weights._loaders import FunctionTarget, Loader
+from devsafe._weights._loaders import FunctionTarget, Incoming, Loader, WeightStream
 from devsafe._weights._manifest import refuse
 from devsafe._weights._ranks import Ranks, mesh_ranks, reporting_failure
 from devsafe._weights._reader import Reader, open_head
@@ -31,7 +32,7 @@ class WeightSubscriber:
         name: the publisher's.
         target: an nn.Module, a mapping of tensors or a TensorDict, which is updated in place. Or a function,
             which each pull calls with an iterator of (name, tensor) pairs. If it holds DTensors, every rank of
-            their mesh makes the subscriber and calls `pull`, and all get one version.
+            their mesh makes the subscriber and calls `pull`, and all get one version. With no target, call `stream`.
         copy: if False, CPU tensors point at the shared version and are not copied.
         keep: the version held stays in shared memory, so that `verify` works however far the publisher runs ahead.
         timeout: how long to wait for the publisher to start; None is for ever.
@@ -48,7 +49,7 @@ class WeightSubscriber:
     def __init__(
         self,
         name: str,
-        target: Weights | Loader,
+        target: Weights | Loader | None = None,
         *,
         copy: bool = True,
         keep: bool = False,
@@ -63,12 +64,14 @@ class WeightSubscriber:
         self._calls = CallLock(f"This subscriber to {name!r}")
         self._target: TensorTarget | FunctionTarget
         self._ranks: Ranks | None = None
+        self._has_target = target is not None
+        self._streams: weakref.WeakSet[Incoming] = weakref.WeakSet()  # one at most
         if isinstance(target, nn.Module | Mapping):
             with reporting_failure():
                 self._target = TensorTarget(target, copy=copy, strict=strict, cast=cast)
             if self._target.shardings:
                 self._ranks = Ranks(mesh_ranks(self._target.shardings))
-        elif callable(target):
+        elif target is None or callable(target):
             self._target = FunctionTarget(target, strict=bool(strict))
         else:
             raise TypeError(
@@ -100,7 +103,7 @@ class WeightSubscriber:
     def latest(self) -> int:
         """The newest version published. Nothing is applied, and a pull in another thread is not waited for."""
         self._calls.require_open()
-        if self._follow and self._reader.has_died and (successor := open_head(self._name)):
+        if self._awaits_restart and (successor := open_head(self._name)):
             return successor.words[VERSION]
         return self._reader.latest
 
@@ -129,6 +132,8 @@ class WeightSubscriber:
             PeerGoneError: the publisher has closed or died, and its last version has been pulled. `.closed`
                 says which.
         """
+        if not self._has_target:
+            raise DevsafeError("This subscriber has no target. Call stream(), or subscribe with a model.")
         if at_least is not None:
             at_least = max(whole_number(at_least, "at_least"), 1)
         return self._calls.run(partial(self._pull, deadline_after(timeout), at_least))
@@ -144,11 +149,70 @@ class WeightSubscriber:
                     self._apply_or_go_back(slot)
                     return self.version
                 except PeerGoneError:
-                    if not (self._follow and self._reader.has_died):
+                    if not self._awaits_restart:
                         raise
             return None
         finally:
             self._settle()
+
+    def stream(self, timeout: float | None = 0.0, *, version: int | None = None) -> WeightStream | None:
+        """An iterator over the (name, tensor) pairs of the latest version, for a subscriber with no target.
+
+        The subscriber's `.version` is 0 from the first pair on, and the new one once the iterator has ended. One
+        that is closed, dropped or followed by another `stream` before that lets go of the version untaken.
+
+        Args:
+            timeout: how many seconds to wait for a newer version than the one held; None is for ever.
+            version: give this one and no other, even if it is held already. Several ranks can so take the same.
+
+        Returns:
+            The iterator, with `.version`, `.run_id` and `.close()`, or None if no version came in time.
+
+        Raises:
+            DevsafeError: `version` has left shared memory.
+            PeerGoneError: as from `pull`.
+        """
+        if self._has_target:
+            raise DevsafeError(
+                "This subscriber has a target. Call pull(), or subscribe without one to stream."
+            )
+        if version is not None:
+            version = whole_number(version, "version")
+        return self._calls.run(partial(self._open_stream, deadline_after(timeout), version))
+
+    def _open_stream(self, deadline: float, version: int | None) -> WeightStream | None:
+        self._close_streams()
+        try:
+            if version is None or version > self._reader.latest or self._awaits_restart:
+                slot = self._pin(deadline, version)
+                if slot is None:
+                    return None
+                version = version or slot.version
+            weights = Incoming(self._pin_again(version), self._reader.manifest)
+            self._streams.add(weights)
+            return WeightStream(weights, partial(self._calls.run, partial(self._next_pair, weights)))
+        finally:
+            self._settle()
+
+    def _next_pair(self, weights: Incoming) -> tuple[str, Any] | None:
+        held = weights.held
+        if held is None:
+            return next(weights, None)
+        self._target.version = 0
+        try:
+            pair = next(weights, None)
+        finally:
+            self._require_intact(held[0])
+        if pair is None:
+            self._target.version, self._target.run_id = weights.version, weights.run_id
+            self._reader.pin_again(weights.version)  # for `keep`
+            weights.close()
+            self._settle()
+        return pair
+
+    def _close_streams(self) -> None:
+        for weights in self._streams:
+            weights.close()
 
     def _settle(self) -> None:
         """Let go of all but the version held, and tell the publisher which that is."""
@@ -158,14 +222,16 @@ class WeightSubscriber:
     def _is_satisfied(self, at_least: int | None) -> bool:
         if at_least is None or self._held < at_least:
             return False
-        return not (
-            self._follow and self._reader.has_died
-        )  # A dead run's numbers say nothing about the next.
+        return not self._awaits_restart  # A dead run's numbers say nothing about the next.
+
+    @property
+    def _awaits_restart(self) -> bool:
+        return self._follow and self._reader.has_died
 
     def _pin(self, deadline: float, at_least: int | None) -> Slot | None:
         """The version to apply, or None if the time is up."""
         while True:
-            if self._follow and self._reader.has_died:
+            if self._awaits_restart:
                 self._join_successor()
             least = max(at_least or 1, self._held + 1)
             if self._target.run_id not in ("", self._reader.manifest.run_id):
@@ -232,11 +298,12 @@ class WeightSubscriber:
         try:
             self._target.apply(slot)
         finally:
-            if not self._reader.is_readable(slot):
-                self._require_intact(slot)
+            self._require_intact(slot)
 
     def _require_intact(self, slot: Slot) -> None:
-        """The publisher has ended while its GPU was being read. Memory that is lost never comes back."""
+        """Raise if the publisher took its GPU's memory with it. Memory that is lost never comes back."""
+        if self._reader.is_readable(slot):
+            return
         with contextlib.suppress(RuntimeError):
             if slot.on_card is not None and slot.on_card[:STAMP_BYTES].eq(STAMP).all():
                 return
@@ -270,21 +337,25 @@ class WeightSubscriber:
         if not self.version:
             raise DevsafeError("The target holds no version yet. Call pull() first.")
         try:
-            slot = self._reader.pin_again(self._held)
-            if slot is None:
-                raise DevsafeError(
-                    f"Version {self.version} has left shared memory. Make this call right after pull(), or "
-                    "subscribe with keep=True."
-                )
-            return use(slot)
+            return use(self._pin_again(self._held))
         finally:
             self._settle()
+
+    def _pin_again(self, version: int) -> Slot:
+        slot = self._reader.pin_again(version)
+        if slot is None:
+            raise DevsafeError(
+                f"Version {version or self.version} has left shared memory, or was never published. Make this call "
+                "right after pull() or publish(), or subscribe with keep=True."
+            )
+        return slot
 
     def close(self) -> None:
         """Leave. The target keeps its weights. A pull that is waiting in another thread raises."""
         self._calls.close(self._release, interrupt=lambda: self._reader.stop())
 
     def _release(self) -> None:
+        self._close_streams()
         self._reader.close()
         if self._ranks:
             self._ranks.close()

@@ -45,10 +45,13 @@ def next_version(last: int, asked: int | None) -> int:
 
 
 class Writer:
-    """Owns a channel's memory until it is closed or collected, or the process ends."""
+    """Owns a channel's memory until it is closed or collected, or the process ends.
+
+    If `manifest` is empty, the first write must fill it in and grow its slot. If that fails, close the writer.
+    """
 
     def __init__(self, name: str, manifest: Manifest) -> None:
-        self._manifest = manifest
+        self._name, self._manifest = name, manifest
         self._slots: dict[int, Slot] = {}
         self.version = 0  # the latest
         self._made = 0  # the number of the newest slot
@@ -56,21 +59,25 @@ class Writer:
         self._last_used: dict[int, int] = {}  # for each slot, the count of writes when it was last claimed
         self._interrupted = False  # a write was cut short, and may have left locks and files
         _channel.remove_dead_publishers()
-        text = replace(manifest, name=name).encode()
-        self._head = Head(_claim_name(name, HEADER + len(text)))
-        self._head.region.memory[HEADER:] = text
-        self._head.words[LENGTH] = len(text)
-        self._finalizer = weakref.finalize(self, _close, self._head, self._slots)
+        self._head = Head(_claim_name(name))
+        self._finalizer = weakref.finalize(self, _close, self._head, self._slots, manifest.run_id)
         _system.after_fork(self._leave_to_parent)
         try:
-            if manifest.card is None:
-                _regions.require(2 * (HEADER + manifest.nbytes))
-            for _ in _channel.FIRST_SLOTS:
-                self._add_slot()
+            if not manifest.is_empty:
+                self._admit_readers()
         except BaseException:
             self.close()
             raise
-        self._head.words[FORMAT] = _channel.THIS_FORMAT  # Last, since it lets readers in.
+
+    def _admit_readers(self) -> None:
+        text = replace(self._manifest, name=self._name).encode()
+        self._head.region.write(HEADER, text)
+        self._head.words[LENGTH] = len(text)
+        if self._manifest.card is None and not self._slots:
+            _regions.require(2 * (HEADER + self._manifest.nbytes))
+        while len(self._slots) < len(_channel.FIRST_SLOTS):
+            self._add_slot()
+        self._head.words[FORMAT] = _channel.THIS_FORMAT
 
     def write(self, prepare: Callable[[], Fill], version: int | None = None) -> int:
         """Make a version. `prepare` does all that can be checked before a slot is touched."""
@@ -101,6 +108,8 @@ class Writer:
 
     def commit(self, version: int, extra: bytes) -> None:
         self.draft.write_extra(extra)
+        if not self._head.words[FORMAT]:
+            self._admit_readers()
         self.draft.words[VERSION] = version
         self._announce(self._drafted)
         for spare in self._slots.keys() - _channel.FIRST_SLOTS:
@@ -162,7 +171,7 @@ class Writer:
         """`finished` tells readers that no restart will follow. After Ctrl-C, another call does the rest."""
         if self._finalizer.alive:
             self._head.words[CLOSED] |= finished
-            _close(self._head, self._slots)
+            _close(self._head, self._slots, self._manifest.run_id)
             self._finalizer.detach()
         vars(self).pop("_head", None)
 
@@ -180,11 +189,11 @@ def _export(nbytes: int, card: torch.device) -> tuple[torch.Tensor, bytes]:
     return buffer, repr(handle).encode()
 
 
-def _claim_name(name: str, nbytes: int) -> Region:
+def _claim_name(name: str) -> Region:
     """Writers that start under one name at once withdraw and look again, until one is alone."""
     stem = _channel.stem_of(name)
     while not _regions.find(stem):
-        region = Region.create(stem, nbytes)
+        region = Region.create(stem, HEADER)
         if _regions.find(stem) == [region.name]:
             return region
         region.close()
@@ -192,9 +201,9 @@ def _claim_name(name: str, nbytes: int) -> Region:
     raise DevsafeError(f"A running publisher is already called {name!r}. Close it or pick another name.")
 
 
-def _close(head: Head, slots: dict[int, Slot]) -> None:
+def _close(head: Head, slots: dict[int, Slot], run_id: str) -> None:
     try:
-        _channel.finalize_channel(head, slots)
+        _channel.finalize_channel(head, slots, run_id)
     except Exception:
         _release(head, slots)
         raise

@@ -165,6 +165,25 @@ def test_a_target_function_uploads_from_pinned_memory_and_pins_little():
     ]
 
 
+@pytest.mark.parametrize("transport", ["host", "ipc"])
+def test_a_generator_that_reuses_its_buffer_streams_to_another_model(transport, stall):
+    scratch, engine = state(0.0), state(0.0)
+
+    def source(value):
+        for name, tensor in scratch.items():
+            stall()
+            yield name, tensor.fill_(value)
+            tensor.zero_()
+
+    with WeightPublisher(scratch if transport == "ipc" else None, transport=transport) as publisher:
+        for value in 1, 2, 3:
+            publisher.publish(source=source(value))
+            with WeightSubscriber(publisher.name) as subscriber:
+                for name, tensor in subscriber.stream():
+                    engine[name].copy_(tensor, non_blocking=True)
+                assert subscriber.version == held(engine) == value
+
+
 def test_a_load_hook_sees_tensors_on_the_targets_device():
     source, target, seen = network("cpu"), network("cuda"), set()
     target.register_load_state_dict_pre_hook(

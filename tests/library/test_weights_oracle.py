@@ -1,4 +1,8 @@
-"""`publish` and `pull` against `load_state_dict(state_dict())`, on generated modules."""
+"""`publish` and `pull` against `load_state_dict(state_dict())`, on generated modules, and generators
+against the pairs that they gave."""
+
+from copy import deepcopy
+from itertools import islice
 
 import pytest
 import torch
@@ -6,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from devsafe import WeightPublisher, WeightSubscriber, fingerprint
+from devsafe import WeightMismatchError, WeightPublisher, WeightSubscriber, fingerprint
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -123,3 +127,69 @@ def test_a_pull_does_what_load_state_dict_does(tree, is_tied):
             subscriber.pull()
             assert everything(target) == everything(oracle)
             assert list(fingerprint(target)) == list(oracle.state_dict())
+
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.complex64, torch.int64, torch.uint8, torch.bool]
+SHAPES = st.lists(st.integers(0, 4), max_size=3) | st.just([300, 301])
+ENTRIES = st.lists(st.tuples(st.sampled_from(DTYPES), SHAPES, st.booleans()), min_size=1, max_size=5)
+FAULTS = st.sampled_from([None, None, "raises", "ends early", "another shape", "another name", "repeats"])
+STEPS = st.lists(st.tuples(FAULTS, st.integers(0, 5), st.none() | st.integers(0, 5)), min_size=1, max_size=5)
+
+
+def make_state(entries, seed):
+    torch.manual_seed(seed)
+    state = {"_extra_state": {"seed": seed}}
+    for number, (dtype, shape, is_transposed) in enumerate(entries):
+        tensor = (torch.rand(shape) * 100).to(dtype)
+        state[f"tensor{number}"] = tensor.transpose(0, -1) if is_transposed else tensor
+    return state
+
+
+def generate(state, fault, at):
+    """The state's pairs. Each tensor is wiped once the next is asked for, as in a buffer that is reused."""
+    for number, (name, value) in enumerate(state.items()):
+        if number == 1 + at % (len(state) - 1):
+            if fault == "raises":
+                raise OSError("the generator's own")
+            if fault == "ends early":
+                return
+            if fault == "another shape":
+                value = value[None]
+            if fault == "another name":
+                name = "other"
+            if fault == "repeats":
+                yield name, value
+        given = deepcopy(value)
+        yield name, given
+        given.clear() if name == "_extra_state" else given.zero_()
+
+
+@settings(max_examples=80)
+@given(ENTRIES, STEPS, st.sampled_from([None, torch.float16]))
+def test_a_stream_gives_what_the_last_whole_generator_gave(entries, steps, dtype):
+    """Each step is a generator's fault and where it strikes, and how many pairs a reader takes before giving up."""
+    latest = make_state(entries, 0)
+    with WeightPublisher(generate(latest, None, 0), dtype=dtype) as publisher:
+        version, held = publisher.publish(), 0
+        subscriber = WeightSubscriber(publisher.name)
+        for seed, (fault, at, abandoned_after) in enumerate(steps, 1):
+            state = make_state(entries, seed)
+            if fault:
+                with pytest.raises(OSError if fault == "raises" else WeightMismatchError):
+                    publisher.publish(source=generate(state, fault, at))
+            else:
+                latest, version = state, version + 1
+                assert publisher.publish(source=generate(state, None, 0)) == version
+            pairs = subscriber.stream()
+            if held == version:
+                assert pairs is None
+            elif abandoned_after is None:
+                found, held = dict(pairs), version
+                assert found["_extra_state"] == latest["_extra_state"]
+                assert list(found) == [*list(latest)[1:], "_extra_state"]
+                for name, tensor in list(latest.items())[1:]:
+                    sent = tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
+                    torch.testing.assert_close(found[name], sent, rtol=0, atol=0)
+            elif list(islice(pairs, min(abandoned_after, len(latest)))):
+                held = 0
+            assert (publisher.version, subscriber.version) == (version, held)
