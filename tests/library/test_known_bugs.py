@@ -56,7 +56,11 @@ def test_known_bugs_follow_the_installed_release(tmp_path, monkeypatch, capsys, 
 @pytest.mark.parametrize(
     ("package", "version", "words"),
     [
-        ("torchrl", "0.15.0", ["no_cuda_sync", "Log numbers", "before the loop"]),
+        (
+            "torchrl",
+            "0.15.0",
+            ["no_cuda_sync", "Log numbers", "before the loop", "SerialEnv", "SerialEnv", "fork_rng"],
+        ),
         ("torchrl", "0.9.2", []),
         ("diffusers", "0.43.0", ["use_stream=False", "Offload to memory"]),
         ("peft", "0.22.0+local", ["torch_device"]),
@@ -65,6 +69,7 @@ def test_known_bugs_follow_the_installed_release(tmp_path, monkeypatch, capsys, 
         ("peft", "0.1.0", []),
         ("lightning-fabric", "2.6.6", ["after the set-up"]),
         ("torchao", "0.18.0", ["set_device"]),
+        ("verl", "0.9.1", ["param_offload=False", "enable_gradient_checkpointing"]),
     ],
 )
 def test_a_finding_holds_from_its_first_checked_release(
@@ -97,4 +102,5 @@ def test_each_finding_is_complete_and_has_a_reproduction():
     for finding in CATALOGUE["findings"]:
         (release,) = finding["releases"]
         assert f'bench.judge(\\"{release["name"]}\\"' in notebook
+        assert release["confirmed_on_hardware"] is False  # as the doctor and the notebook say
         assert finding["links"] and release["checked"] == sorted(release["checked"], key=TorchVersion)

@@ -1,139 +1,125 @@
-"""Runs notebook 07's reproductions: as they are, under the sanitizer, and with their remedy."""
+"""Shows notebook 07's scripts, from data/results/findings, and runs them under the sanitizer."""
 
+import importlib
 import importlib.metadata
 import json
 import logging
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from casebook import experiments, printing
+from IPython.display import Markdown, display
+
+from casebook import experiments, machines, printing
 from casebook.folders import DATA
-from casebook.machines import Machine
 from casebook.verdicts import expect, verdict
 from devsafe.sanitizer import Report, sanitize
 
-# Called with `remedy`, True or False. Gives what it got, and what it should have.
-Reproduction = Callable[[bool], tuple[Any, Any]]
-
-# What a package needs beyond the notebooks' own environment.
+# What a package needs beyond the notebooks' own environment. TorchRL and verl refuse the newest tensordict.
 _NEEDS = {
     "diffusers": ["accelerate==1.16.0"],
     "peft": ["accelerate==1.16.0"],
     "lightning-fabric": ["lightning-utilities==0.15.3"],
+    "torchrl": ["tensordict==0.15.7"],
+    "verl": ["tensordict==0.10.0", "omegaconf==2.4.0", "peft==0.22.0", "accelerate==1.16.0"],
 }
-OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "TQDM_DISABLE": "1"}
 
 
-class Trial(NamedTuple):
+def catalogue() -> dict[str, dict[str, Any]]:
+    """The entries of data/cases.json that have a script, by name."""
+    cases = json.loads((DATA / "cases.json").read_text())
+    releases = [release for entry in cases["cases"] + cases["findings"] for release in entry["releases"]]
+    return {release["name"]: release for release in releases if "name" in release}
+
+
+def stand_ins(package: str, version: str) -> list[str]:
+    """The `releases` of an experiment that uses this release."""
+    wanted = [f"{package}=={version}", *_NEEDS.get(package, [])]
+    return [release for release in wanted if not _is_installed(release)]
+
+
+def _is_installed(release: str) -> bool:
+    package, _, version = release.partition("==")
+    try:
+        return importlib.metadata.version(package) == version
+    except importlib.metadata.PackageNotFoundError:
+        return False
+
+
+class Run(NamedTuple):
     got: Any
     wanted: Any
     report: Report
 
 
-class Trials(NamedTuple):
-    plain: Trial  # Its values are from a run without the sanitizer, which would slow the host in a real race.
-    remedied: Trial
-
-
 class Bench:
     """releases: the version of each package. rows: one for each finding so far, for the closing table."""
 
-    def __init__(self, releases: Mapping[str, str]) -> None:
+    def __init__(self, releases: Mapping[str, str], *, hardware: bool) -> None:
         self.releases = releases
+        self.machine = machines.choose("--devices 2", hardware=hardware)
         self.rows: dict[str, dict[str, Any]] = {}
 
     def release(self, package: str) -> str:
         """The name for `upstream.lines`."""
-        return _unless_installed(f"{package}=={self.releases[package]}") or package
+        release = f"{package}=={self.releases[package]}"
+        return package if _is_installed(release) else release
 
-    def stand_ins(self, *packages: str) -> list[str]:
-        """The `releases` of an experiment that uses these packages."""
-        wanted = [f"{package}=={self.releases[package]}" for package in packages]
-        for package in packages:
-            wanted += _NEEDS.get(package, [])
-        return list(filter(None, map(_unless_installed, wanted)))
-
-    def judge(
-        self,
-        name: str,
-        reproduction: Reproduction,
-        machine: Machine,
-        *packages: str,
-        env: Mapping[str, str] = {},
-    ) -> None:
-        """Show the values and the sanitizer's report, and give a verdict. The first package is the one at fault."""
-        plain, remedied = self._run(name, reproduction, machine, packages, env)
-        print(
-            f"wanted:          {plain.wanted}\ngot:             {plain.got}\nwith the remedy: {remedied.got}\n"
+    def judge(self, name: str, env: Mapping[str, str] = {}) -> None:
+        """Show the script, its values and the sanitizer's report, and give a verdict."""
+        finding = catalogue()[name]
+        script, package = DATA / finding["script"], finding["package"]
+        version, machine = self.releases[package], self.machine
+        if machine.cards < finding["gpus"]:
+            machine = machines.choose("--devices 2")
+        _show(script)
+        control, trial = experiments.run(
+            control_and_trial,
+            script,
+            machine=machine.options,
+            releases=stand_ins(package, version),
+            env={**OFFLINE, **env},
         )
-        printing.report(plain.report)
-        is_wrong = plain.got != plain.wanted
-        evidence = f"{packages[0]} {self.releases[packages[0]]} gave the {'wrong' if is_wrong else 'right'} "
-        verdict(
-            is_wrong,
-            f"{evidence}result ({machine.label}).",
-            expected=self._expects(name, machine, packages[0]),
-        )
-
-    def _expects(self, name: str, machine: Machine, package: str) -> bool | None:
-        """True for a release that data/cases.json lists under this finding. Of others nothing is known."""
-        return machine.expects(True) if self.releases[package] in _checked(name) else None
-
-    def _run(
-        self,
-        name: str,
-        reproduction: Reproduction,
-        machine: Machine,
-        packages: tuple[str, ...],
-        env: Mapping[str, str],
-    ) -> Trials:
-        def trials() -> Trials:
-            return _trials(reproduction)
-
-        trials.__name__ = reproduction.__name__  # for the status line
-        where = {
-            "machine": machine.options,
-            "releases": self.stand_ins(*packages),
-            "env": {**OFFLINE, **env},
-        }
-        plain, remedied = found = experiments.run(trials, **where)
-        is_mended = remedied.got == remedied.wanted and not remedied.report.findings
-        expect(is_mended, "the remedy gives the right result and passes the sanitizer")
+        print(f"control: got {control.got}; wanted {control.wanted}")
+        print(f"trial: got {trial.got}; wanted {trial.wanted}\n")
+        printing.report(str(trial.report).replace(str(DATA), "data"))
+        control_passes = control.got == control.wanted and not control.report.findings
+        expect(control_passes, "the control gives the right result and passes the sanitizer")
+        struck = trial.got != trial.wanted
+        evidence = f"{package} {version} gave the {'wrong' if struck else 'right'} result ({machine.label})."
+        # Nothing is known of a release that the catalogue does not list.
+        verdict(struck, evidence, expected=machine.expects(True) if version in finding["checked"] else None)
         self.rows[name] = {
-            "release": f"{packages[0]} {self.releases[packages[0]]}",
-            "wrong result": plain.got != plain.wanted,
-            "sanitizer": ", ".join(sorted(plain.report.rules)) or "silent",
-            "remedy works": is_mended,
+            "release": f"{package} {version}",
+            "script": script.name,
+            "GPUs": finding["gpus"],
+            "wrong result": struck,
+            "sanitizer": ", ".join(sorted(trial.report.rules)) or "silent",
+            "control passes": control_passes,
             "machine": machine.label,
         }
-        return found
 
 
-def _checked(name: str) -> list[str]:
-    catalogue = json.loads((DATA / "cases.json").read_text())
-    for entry in catalogue["cases"] + catalogue["findings"]:
-        for release in entry["releases"]:
-            if release.get("name") == name:
-                return release["checked"]
-    return []  # a reader's own reproduction
+def _show(script: Path) -> None:
+    """The definitions, without the imports before them and the command line after them."""
+    _imports, *definitions, _main = script.read_text().split("\n\n\n")
+    code = "\n\n\n".join(definitions)
+    link = f"[{script.name}](../{script.relative_to(DATA.parent)})"
+    display(Markdown(f"{link}\n\n```python\n{code}\n```"))
 
 
-def _unless_installed(release: str) -> str | None:
-    package, _, version = release.partition("==")
-    try:
-        return None if importlib.metadata.version(package) == version else release
-    except importlib.metadata.PackageNotFoundError:
-        return release
-
-
-def _trials(reproduction: Reproduction) -> Trials:
+def control_and_trial(script: Path) -> list[Run]:
     quieten()
-    got, wanted = reproduction(False)
-    with sanitize(raises=False) as report:
-        reproduction(False)
-    with sanitize(raises=False) as remedied_report:
-        remedied = reproduction(True)
-    return Trials(Trial(got, wanted, report), Trial(*remedied, remedied_report))
+    sys.path.append(str(script.parent))  # The processes that it spawns import it too.
+    experiment = importlib.import_module(script.stem).experiment
+    runs = []
+    for control in (True, False):
+        with sanitize(raises=False) as report:
+            got, wanted = experiment(control)
+        runs.append(Run(got, wanted, report))
+    return runs
 
 
 def quieten() -> None:

@@ -6,14 +6,16 @@ from casebook.figures import BUG, FIX, OTHER, REFERENCE, UPSTREAM, arrow, box, c
 
 
 def three_slips() -> None:
-    """The three mechanisms behind all the findings."""
-    card, stream, name = figure("Three slips account for every finding", columns=3, figsize=(11.5, 3.3))
+    """The mechanisms that recur."""
+    card, stream, name = figure(
+        "Three slips account for all but two of the findings", columns=3, figsize=(11.5, 3.3)
+    )
     for ax in card, stream, name:
         canvas(ax, 4, 3)
 
-    card.set_title("A. The wait is for the wrong card")
-    box(card, 1, 0.5, "card 0, current:\nidle", REFERENCE, (1.7, 0.8))
-    box(card, 3, 0.5, "card 1:\nstill copying", OTHER, (1.7, 0.8))
+    card.set_title("A. The host does not wait for the right GPU")
+    box(card, 1, 0.5, "GPU 0, current:\nidle", REFERENCE, (1.7, 0.8))
+    box(card, 3, 0.5, "GPU 1:\nstill copying", OTHER, (1.7, 0.8))
     box(card, 1, 2.4, "synchronize()\nreturns at once", REFERENCE, (1.7, 0.8))
     box(card, 3, 2.4, "the host reads\nan old buffer", BUG, (1.7, 0.8))
     arrow(card, (1, 2), (1, 0.9), REFERENCE)
@@ -28,8 +30,8 @@ def three_slips() -> None:
     stream.text(2.4, 1.55, "no wait_stream", color=BUG, va="center")
 
     name.set_title("C. The device's name has no index")
-    box(name, 1, 0.5, "card 0:\nanother rank's", BUG, (1.7, 0.8))
-    box(name, 3, 0.5, "card 1, current:\nholds the model", REFERENCE, (1.7, 0.8))
+    box(name, 1, 0.5, "GPU 0:\nanother rank's", BUG, (1.7, 0.8))
+    box(name, 3, 0.5, "GPU 1, current:\nholds the model", REFERENCE, (1.7, 0.8))
     box(name, 2, 2.4, 'safetensors, given\ndevice="cuda"', REFERENCE, (2.4, 0.8))
     arrow(name, (2, 2), (1, 0.9), BUG)
     name.text(1.7, 1.45, "weights", color=BUG, va="center")
