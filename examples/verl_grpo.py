@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-LETTERS = "abcdefgh"
+LETTERS = "abcd"
 SETTINGS = f"""
     algorithm.adv_estimator=grpo
     data.train_batch_size={len(LETTERS)}
@@ -29,10 +29,10 @@ SETTINGS = f"""
     actor_rollout_ref.actor.use_torch_compile=False
     actor_rollout_ref.actor.fsdp_config.use_torch_compile=False
     +actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype=fp32
-    actor_rollout_ref.actor.optim.lr=0.02
+    actor_rollout_ref.actor.optim.lr=0.04
     actor_rollout_ref.actor.ppo_mini_batch_size={len(LETTERS)}
-    actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=32
-    actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=32
+    actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=16
+    actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=16
     actor_rollout_ref.rollout.name=host
     actor_rollout_ref.rollout.n=8
     actor_rollout_ref.rollout.calculate_log_probs=True
@@ -41,11 +41,13 @@ SETTINGS = f"""
     reward.custom_reward_function.path=pkg://verl_grpo
     transfer_queue.backend.SimpleStorage.num_data_storage_units=1
     trainer.n_gpus_per_node=2
-    trainer.total_epochs=12
+    trainer.total_epochs=6
     trainer.val_before_train=False
     trainer.resume_mode=disable
     trainer.logger=[file]
 """.split()
+RAY_CPUS = 32  # verl reserves three for each GPU and a few more, and leaves them idle
+FEW_PROCESSES = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 
 
 def compute_score(solution_str: str, ground_truth: str, **sample: Any) -> float:
@@ -83,6 +85,10 @@ def environment(folder: Path) -> dict[str, str]:
         "VERL_USE_EXTERNAL_MODULES": "verl_rollout",
         "VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl"),
         "VERL_PLATFORM": "nvidia",
+        "TQ_NUM_THREADS": "1",
+        "VERL_LOGGING_LEVEL": os.environ.get(
+            "VERL_LOGGING_LEVEL", "ERROR"
+        ),  # It warns of a Llama per sample.
         "HF_HOME": str(folder),
         "HF_HUB_OFFLINE": "1",
         # The ranks meet through a file and on loopback. torch's TCP store would listen on every interface.
@@ -94,8 +100,13 @@ def environment(folder: Path) -> dict[str, str]:
 def train(folder: Path, settings: Sequence[str] = ()) -> list[dict[str, float]]:
     """Run verl on a Ray that has `environment(folder)`, and give its metrics for each step."""
     import hydra
+    import ray
     from verl.trainer import main_ppo
 
+    if not ray.is_initialized():
+        raise RuntimeError(
+            "Start Ray first, as main() does. verl would start one that contacts other machines."
+        )
     files = [f"data.{split}_files={folder}/prompts.jsonl" for split in ("train", "val")]
     with hydra.initialize_config_module("verl.trainer.config", version_base=None):
         overrides = [*SETTINGS, *files, f"actor_rollout_ref.model.path={folder}", *settings]
@@ -112,7 +123,7 @@ def main(settings: Sequence[str]) -> None:
         folder = Path(name)
         os.environ.update(environment(folder))
         write_task(folder)
-        with local_ray(num_cpus=32):  # verl reserves CPUs that it leaves idle
+        with local_ray(num_cpus=RAY_CPUS, env=FEW_PROCESSES):
             steps = train(folder, settings)
     print("Reward at each step:", *(f"{step['critic/score/mean']:.2f}" for step in steps))
 

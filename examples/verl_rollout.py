@@ -2,6 +2,9 @@
 
 Copy this file to a folder on PYTHONPATH. Then set VERL_USE_EXTERNAL_MODULES=verl_rollout and
 actor_rollout_ref.rollout.name=host. It suits tiny text models, with whole weights and not LoRA adapters.
+
+With +actor_rollout_ref.rollout.engine_kwargs.host.save_to=FOLDER it keeps each version of the weights that it
+is sent, as FOLDER/STEP.safetensors.
 """
 
 import random
@@ -10,6 +13,7 @@ from typing import Any
 
 import ray
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout import base
@@ -33,6 +37,8 @@ class Server:
         self.model.load_state_dict(weights)
         self.version = version
         self.requests.clear()
+        if folder := self.config.engine_kwargs.get("host", {}).get("save_to"):
+            save_file(weights, f"{folder}/{version}.safetensors")
 
     def generate(self, prompt_ids: list[int], sampling_params: dict[str, Any], **request: Any) -> TokenOutput:
         # Requests arrive in any order. With this seed a prompt still gets the same answers in every run.

@@ -48,6 +48,8 @@ def main():
 
         assert run(python, "-c", "import devsafe; print(devsafe.__file__)").startswith(str(site))
         assert (site / "devsafe/py.typed").exists()
+        where = "from devsafe._notebooks.casebook.folders import EXAMPLES; print(EXAMPLES, end='')"
+        assert Path(run(python, "-c", where), "verl_rollout.py").exists()
         assert len(list(site.glob("devsafe/_notebooks/*.ipynb"))) == len(list(ROOT.glob("notebooks/*.ipynb")))
         program = "import torch; print(torch.ones(2, device='cuda:2').sum())"
         assert (
