@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,17 +24,18 @@ def installed(package: str) -> str | None:
 def find() -> list[Entry]:
     """The five reported cases first, and then the project's own findings."""
     package = Path(devsafe.__file__).parent
-    in_wheel, in_checkout = package / "_data" / "cases.json", package.parent / "data" / "cases.json"
-    catalogue = json.loads((in_wheel if in_wheel.exists() else in_checkout).read_bytes())
+    in_wheel, in_checkout = package / "_data", package.parent / "data"
+    data = in_wheel if in_wheel.exists() else in_checkout
+    catalogue = json.loads((data / "cases.json").read_bytes())
     bugs = []
     for case in catalogue["cases"]:
-        bugs += _in_installed_releases(case, "case")
+        bugs += _in_installed_releases(case, "case", data)
     for finding in catalogue["findings"]:
-        bugs += _in_installed_releases(finding, "finding")
+        bugs += _in_installed_releases(finding, "finding", data)
     return bugs
 
 
-def _in_installed_releases(entry: Entry, origin: str) -> list[Entry]:
+def _in_installed_releases(entry: Entry, origin: str, data: Path) -> list[Entry]:
     bugs = []
     for release in entry["releases"]:
         version, fixed_in = installed(release["package"]), release["fixed_in"]
@@ -52,6 +54,7 @@ def _in_installed_releases(entry: Entry, origin: str) -> list[Entry]:
                 **{key: entry[key] for key in ("case", "title", "links")},
                 **{key: release[key] for key in ("when", "fixed_in", "checked")},
                 "remedy": f"{upgrade} {entry['remedy']}",
+                "script": str(data / release["script"]) if "script" in release else None,
             }
         )
     return bugs
@@ -75,4 +78,6 @@ def lines(bugs: list[Entry]) -> Iterator[str]:
         if bug["origin"] == "finding":
             yield f"    Seen in {', '.join(bug['checked'])} on the simulator, not on hardware (notebook 07)."
         yield f"    {bug['remedy']}"
+        if bug["script"]:
+            yield f"    To try it on your GPUs: python {shlex.quote(bug['script'])}"
         yield f"    {bug['links'][0]}"
