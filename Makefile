@@ -131,10 +131,11 @@ $(VLLM_ENV)-%/vllm/version.py: | $(VLLM_ENV)/.installed
 .PHONY: notebook-variants
 notebook-variants: $(VENV)/.notebooks  ## whole notebooks with other parameters, and their hardware path on a simulated card
 	$(BIN)/devsafe run-all build/variants --only 01 --only 02 --only 03 -p platform container -p receiver_mask 3,2,1,0 -p path native
-	$(BIN)/devsafe run-all build/variants --only 01 --only 02 --only 03 -p platform mac -p peer_access false -p device npu:2
-	$(BIN)/devsafe run-all build/variants --only 01 --only 02 -p release 0.14.0 -p workers 2 -p receiver_mask 1
-	$(BIN)/devsafe run-all build/variants --only 04 --only 05 -p backend cuda -p seeds [1] -p card_mib 64 -p backends [npu]
-	$(BIN)/devsafe run-all build/variants --only 04 --only 05 -p release 0.10.0 -p steps 20 -p late_seed 1 -p noset false -p layers 2 -p card_mib 12
+	$(BIN)/devsafe run-all build/variants --only 01 --only 02 --only 03 -p platform mac -p peer_access false -p device cuda:2
+	$(BIN)/devsafe run-all build/variants --only 01 --only 02 -p release 0.14.0 -p workers 2 -p sglang_release 0.4.4.post3 -p receiver_mask 1
+	$(BIN)/devsafe run-all build/variants --only 04 --only 05 -p backend cuda -p seeds [1] -p card_mib 64
+	$(BIN)/devsafe run-all build/variants --only 04 --only 05 -p release 0.10.0 -p steps 20 -p late_seed 1 -p noset false -p layers 2 -p card_mib 10
+	$(BIN)/devsafe run-all build/variants --only 04 -p verl_release 0.6.0 -p steps 20 -p late_shares [0.0]
 	$(BIN)/devsafe run-all build/variants --only 06 -p peer_access true -p late 0 -p steps 5 -p lr 0.02
 	$(BIN)/devsafe sim --devices 1 --platform wsl2 -- $(BIN)/devsafe run-all build/variants --only 01 --only 03 -p hardware true
 	$(BIN)/devsafe sim --devices 2 -- $(BIN)/devsafe run-all build/variants --only 04 --only 07 -p hardware true -p seeds [0] -p rounds 5

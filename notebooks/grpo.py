@@ -1,7 +1,7 @@
 """GRPO on Ray: a controller, one trainer and several rollout workers teach a language model to count on.
 
 Given a digit, the model earns a reward for each next digit that is one higher: 8 should go on 9, 0.
-Run this file where a Ray cluster is up. With fewer cards than actors, the actors share them.
+Run this file where a Ray cluster is up. With fewer GPUs than actors, the actors share them.
 """
 
 import argparse
@@ -140,7 +140,7 @@ def train(trainer: Any, rollouts: list[Any], steps: int) -> Iterator[Metrics]:
 
 
 def card_share(actors: int) -> dict[str, Any]:
-    """Ray's options for one actor: a card, a part of one, or none if the cluster has none."""
+    """Ray's options for one actor: a GPU, a part of one, or none if the cluster has none."""
     kind = "NPU" if "NPU" in ray.cluster_resources() else "GPU"
     cards = ray.cluster_resources().get(kind, 0)
     share = cards and math.floor(100 / math.ceil(actors / cards)) / 100

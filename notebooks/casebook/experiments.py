@@ -15,6 +15,14 @@ from casebook import pickling, printing
 from casebook.folders import NOTEBOOKS
 from devsafe import lab
 
+# The `env` for an experiment that imports SGLang, verl or Megatron, whose defaults report to outside hosts.
+OFFLINE = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "WANDB_MODE": "disabled",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 _MASKS = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 _running: set[lab.Program] = set()
 

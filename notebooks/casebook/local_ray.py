@@ -96,53 +96,6 @@ def join_ray(*, env: dict[str, str] | None = None, python: str | None = None) ->
         ray.shutdown()
 
 
-class LocalCluster:
-    """Ray nodes on loopback. Each added node has its own shared-memory folder, as another machine would."""
-
-    def __init__(self, ray: ModuleType) -> None:
-        self.ray = ray
-        self.nodes: dict[str, Any] = {}
-
-    def add_node(self, **resources: float) -> str:
-        """Start a node with only these custom resources, and return its id."""
-        private = self.ray._private
-        parameters = private.parameter.RayParams(
-            gcs_address=self.ray.get_runtime_context().gcs_address,
-            resources={"TPU": 0, **resources},
-            num_cpus=0,
-            num_gpus=0,
-            object_store_memory=200 * 2**20,
-            include_log_monitor=False,
-            node_manager_port=0,
-            min_worker_port=0,
-            max_worker_port=0,
-            dashboard_agent_listen_port=None,
-        )
-        with _environment({"DEVSAFE_SHM_DIR": tempfile.mkdtemp(dir=Path.home())}):
-            node = private.node.Node(parameters, head=False)
-        self.nodes[node.node_id] = node
-        private.services.wait_for_node(node.gcs_address, node.plasma_store_socket_name, 60)
-        return node.node_id
-
-    def kill_node(self, node_id: str) -> None:
-        self.nodes.pop(node_id).kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
-
-
-@contextlib.contextmanager
-def local_cluster(**options: Any) -> Iterator[LocalCluster]:
-    """`local_ray`, to which nodes can be added.
-
-    The head of ray.cluster_utils.Cluster sends a usage report even when that is disabled. This one does not.
-    """
-    with local_ray(**options) as ray:
-        cluster = LocalCluster(ray)
-        try:
-            yield cluster
-        finally:
-            for node_id in list(cluster.nodes):
-                cluster.kill_node(node_id)
-
-
 if "ray" not in sys.modules:
     os.environ.update(QUIET)
 

@@ -33,19 +33,15 @@ def choose(options: str, *, hardware: bool = False) -> Machine:
 
 
 def use_here(device: str, *, hardware: bool = False) -> tuple[Machine, str]:
-    """Give this very process a machine that has `device`. On the reader's own, its first card may stand in."""
+    """Give this very process a machine that has `device`. On the reader's own, its first GPU may stand in."""
     import devsafe.sim
 
     backend, _, number = device.partition(":")
     index = int(number or 0)
-    if hardware:
-        machine = _readers()
-        if backend != machine.backend or index >= machine.cards:
-            index = 0
-        return machine, f"{machine.backend}:{index}"
-    cards = 1 if backend == "mps" else max(2, index + 1)
-    devsafe.sim.install(backend, devices=cards)
-    return choose(f"--backend {backend} --devices {cards}"), f"{backend}:{index}"
+    machine = choose(f"--backend {backend} --devices {max(2, index + 1)}", hardware=hardware)
+    if not hardware:
+        devsafe.sim.install(backend, devices=machine.cards)
+    return machine, f"{machine.backend}:{index if index < machine.cards else 0}"
 
 
 @functools.cache

@@ -11,13 +11,13 @@ def draw_five_bugs() -> None:
     canvas(ax, 11, 6.4)
     ax.set_ylim(top=1.6)
     box(ax, 0.7, 3.2, "checkpoint\non disk", REFERENCE, (1.3, 1.9), fontsize=10)
-    box(ax, 4.4, 3.2, "trainer ranks,\non cards", REFERENCE, (2, 1.9), fontsize=10)
-    box(ax, 9.9, 3.2, "rollout workers,\non cards", REFERENCE, (2, 1.9), fontsize=10)
+    box(ax, 4.4, 3.2, "trainer ranks,\non GPUs", REFERENCE, (2, 1.9), fontsize=10)
+    box(ax, 9.9, 3.2, "rollout workers,\non GPUs", REFERENCE, (2, 1.9), fontsize=10)
     box(ax, 7.15, 5.9, "controller or client, on the host", REFERENCE, (7.5, 0.8), fontsize=10)
 
-    _bug(ax, (1.35, 3.2), (3.4, 3.2), (2.37, 2.7), "5. every rank\nloads onto card 0", "load")
+    _bug(ax, (1.35, 3.2), (3.4, 3.2), (2.37, 2.7), "5. every rank\nloads onto GPU 0", "load")
     _bug(ax, (5.4, 2.6), (8.9, 2.6), (7.15, 2.1), "1. weights arrive as zeros", "publish")
-    _bug(ax, (5.4, 3.8), (8.9, 3.8), (7.15, 3.3), "2. a tensor names the wrong card", "share")
+    _bug(ax, (5.4, 3.8), (8.9, 3.8), (7.15, 3.3), "2. a tensor names the wrong GPU", "share")
     _bug(ax, (4.4, 5.5), (4.4, 4.15), (3.3, 4.95), "3. part of the batch\nstays on the host", "move")
     _bug(ax, (9.9, 4.15), (9.9, 5.5), (8.6, 4.95), "4. results are read\nbefore they have arrived", "move")
 

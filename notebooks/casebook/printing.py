@@ -1,9 +1,8 @@
-"""Prints code and reports for a reader, with no path of the machine that ran them."""
+"""Prints reports for a reader, with no path of the machine that ran them."""
 
-import inspect
 import os
+import re
 import textwrap
-from typing import Any
 
 from casebook.folders import NOTEBOOKS
 from devsafe import lab
@@ -11,12 +10,9 @@ from devsafe import lab
 _WIDTH = 110
 
 
-def source(*definitions: Any) -> None:
-    print("\n\n".join(map(inspect.getsource, definitions)), end="")
-
-
 def without_paths(text: object) -> str:
-    return lab.shorten_paths(str(text)).replace(f"{NOTEBOOKS}{os.sep}", "")
+    text = re.sub(r"\S*/ipykernel_\d+/\d+\.py", "cell.py", str(text))  # a cell that ran in the kernel itself
+    return lab.shorten_paths(text).replace(f"{NOTEBOOKS}{os.sep}", "")
 
 
 def report(text: object) -> None:

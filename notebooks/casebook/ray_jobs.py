@@ -13,21 +13,21 @@ from casebook.folders import NOTEBOOKS
 from casebook.forked_workers import forked_workers
 from casebook.local_ray import join_ray
 
-RESOURCE = {"cuda": "GPU", "npu": "NPU"}
-# With this switch on, Ray still assigns each worker a card, but no longer hides the other cards from it.
+# With this switch on, Ray still assigns each worker a GPU, but no longer hides the other GPUs from it.
 NOSET = {
     "cuda": "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",
     "npu": "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES",
 }
+_NO_IDLE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 
 
 class Cluster:
-    """One node that hands out these cards. It starts with the first job, and ends with `stop` or the kernel."""
+    """One node that hands out these GPUs. It starts with the first job, and ends with `stop` or the kernel."""
 
-    def __init__(self, *, gpus: int, npus: int) -> None:
-        self._options = {"num_cpus": 0, "num_gpus": gpus, "resources": {"NPU": npus}}
+    def __init__(self, *, gpus: int, npus: int, cpus: int = 0) -> None:
+        self._options = {"num_cpus": cpus, "num_gpus": gpus, "resources": {"NPU": npus}}
         self._head: subprocess.Popen[bytes] | None = None
-        self._variables: dict[str, str] = {}  # with which a process can join
+        self._variables: dict[str, str] = {}
 
     def run(
         self,
@@ -36,19 +36,22 @@ class Cluster:
         machine: str,
         noset: bool,
         releases: Sequence[str] = (),
+        env: dict[str, str] | None = None,
+        imports: Sequence[str] = (),
     ) -> Any:
-        """`experiments.run`, in a process that has joined the cluster."""
+        """`experiments.run`, in a process that has joined the cluster.
+
+        Its workers get `env` too, and start with `imports` loaded.
+        """
 
         @functools.wraps(function)
         def job() -> Any:
             switches = dict.fromkeys(NOSET.values(), str(int(noset)))
-            with forked_workers() as python, join_ray(env=switches, python=python):
+            with forked_workers(imports) as python, join_ray(env=switches | (env or {}), python=python):
                 return function(*args)
 
         try:
-            if self._head is None:
-                self._start()
-            return experiments.run(job, machine=machine, releases=releases, env=self._variables)
+            return experiments.run(job, machine=machine, releases=releases, env=self.start() | (env or {}))
         except KeyboardInterrupt:
             self.stop()
             raise
@@ -58,13 +61,16 @@ class Cluster:
         if head:
             head.communicate()  # closes its input
 
-    def _start(self) -> None:
+    def start(self) -> dict[str, str]:
+        """Start it unless it is up, and give the variables with which a process can `join_ray`."""
+        if self._head:
+            return self._variables
         print("Starting Ray on this machine.", flush=True)
-        # A mask in the reader's environment is about real cards.
+        # A mask in the reader's environment is about real GPUs.
         env = {name: value for name, value in os.environ.items() if not name.endswith("_VISIBLE_DEVICES")}
         self._head = subprocess.Popen(
             [sys.executable, "-m", "casebook.local_ray", json.dumps(self._options)],
-            env={"OMP_NUM_THREADS": "1", **env, "PYTHONPATH": str(NOTEBOOKS)},
+            env={"OMP_NUM_THREADS": "1", **_NO_IDLE_WORKERS, **env, "PYTHONPATH": str(NOTEBOOKS)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -74,21 +80,14 @@ class Cluster:
         for line in self._head.stdout:
             if line.startswith(b"{"):
                 self._variables = json.loads(line)
-                return
+                return self._variables
             printed.append(line.decode(errors="replace"))
         self.stop()
         raise RuntimeError(f"Ray did not start:\n{''.join(printed)}")
 
 
 def one_card(backend: str) -> dict[str, Any]:
-    """Ray's options for an actor that has a card to itself."""
+    """Ray's options for an actor that has a GPU to itself."""
     if backend == "cuda":
         return {"num_cpus": 0, "num_gpus": 1}
-    return {"num_cpus": 0, "resources": {RESOURCE[backend]: 1}}
-
-
-def assigned_card(backend: str) -> int:
-    """In an actor, the physical card that Ray gave it."""
-    import ray
-
-    return int(ray.get_runtime_context().get_accelerator_ids()[RESOURCE[backend]][0])
+    return {"num_cpus": 0, "resources": {"NPU": 1}}

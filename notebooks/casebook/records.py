@@ -1,4 +1,4 @@
-"""What real cards have shown: the records that `make gpu-check` leaves in data/hardware."""
+"""What real GPUs have shown: the records that `make gpu-check` leaves in data/hardware."""
 
 import json
 from typing import NamedTuple

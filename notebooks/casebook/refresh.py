@@ -1,11 +1,14 @@
-"""Copies executed notebooks and their tables into the repository. `make notebooks` runs it after run-all."""
+"""Copies executed notebooks and their tables into the repository, and redraws the README's figure.
 
-import base64
+`make notebooks` runs it after run-all.
+"""
+
 import shutil
 import sys
 
 import nbformat
 
+from casebook import five_bugs
 from casebook.folders import NOTEBOOKS, OUTPUT, RESULTS
 
 
@@ -38,15 +41,10 @@ def refresh(name: str) -> None:
     tables.mkdir(exist_ok=True)
     if any("results.record(" in cell.source for cell in notebook.cells):
         shutil.copy(RESULTS / f"{name}.json", tables)
-    for cell in notebook.cells:
-        if "readme" not in cell.metadata.get("tags", []):
-            continue
-        outputs = [output.get("data", {}) for output in cell.outputs]
-        picture = next(data["image/png"] for data in outputs if "image/png" in data)
-        (NOTEBOOKS.parent / "docs" / "five_bugs.png").write_bytes(base64.b64decode(picture))
 
 
 if __name__ == "__main__":
     for path in sorted(NOTEBOOKS.glob("*.ipynb")):
         if path.name.startswith(tuple(sys.argv[1:] or [""])):
             refresh(path.stem)
+    five_bugs.draw().savefig(NOTEBOOKS.parent / "docs" / "five_bugs.png")

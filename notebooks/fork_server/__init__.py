@@ -22,7 +22,8 @@ How a served program differs from one that the system started:
 - Its server is one more child process, and one more descriptor.
 - numpy and torch's other dependencies are imported already, and `import torch` brings all of preloaded.MODULES.
 - It has the same string hashes as the other forks, and its tracebacks begin with the server's frames.
-- torch's own modules and C++ objects are not destroyed at exit.
+- `-P` keeps the program's folder off its path, but does not show in sys.flags.
+- torch's own modules and C++ objects are not destroyed at exit. With Triton, stderr ends after the exit handlers.
 """
 
 import contextlib

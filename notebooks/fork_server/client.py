@@ -132,7 +132,7 @@ def _describe(call: _Call, descriptors: list[int]) -> Launch | None:
     cwd = os.path.realpath(os.fsdecode(call.cwd or "."))
     command = [os.fsdecode(word) for word in call.args]
     flags, program = [], command[1:]
-    while program and program[0] in ("-u", "-B"):
+    while program and program[0] in ("-u", "-B", "-P"):
         flags.append(program.pop(0))
     if not _is_program(program, cwd):
         return None

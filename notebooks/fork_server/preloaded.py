@@ -53,12 +53,13 @@ def _skip_torchs_teardown() -> None:
 
 def _spare_modules() -> None:
     """Python empties every module that it finds in sys.modules at exit, which copies most of a fork's pages."""
-    if "triton" in sys.modules:  # It would list each of its objects as a leak.
-        return gc.unfreeze()
     gc.collect()  # The program's finalizers may still want to import.
     others = _packages - sys.stdlib_module_names
     spared = [sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in others]
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(spared))
+    if "triton" in sys.modules:  # It would list each of its spared objects as a leak.
+        sys.stderr.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def is_replaced_in(folders: list[str]) -> bool:

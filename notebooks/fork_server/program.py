@@ -49,7 +49,8 @@ def run(launch: Launch) -> None:
     sys.path[:] = dict.fromkeys([*launch.python_path(), *sys.path])
     sys.modules.pop("sitecustomize", None)
     site.execsitecustomize()
-    sys.path.insert(0, launch.first_path())
+    if "-P" not in launch.flags:
+        sys.path.insert(0, launch.first_path())
     _execute(launch.program, main)
 
 

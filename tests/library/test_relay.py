@@ -14,7 +14,7 @@ import os, re, shutil, sys, time, warnings
 from functools import partial
 from types import SimpleNamespace
 
-from casebook.local_ray import local_cluster
+from tests.ray_nodes import local_cluster
 import pytest, ray, torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

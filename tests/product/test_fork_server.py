@@ -59,8 +59,13 @@ def is_gone(pid):
 
 @pytest.mark.parametrize(
     "program",
-    [["inner/portrait.py"], ["-u", "-m", "inner.portrait"], ["-c", SELF_PORTRAIT]],
-    ids=["file", "module", "code"],
+    [
+        ["inner/portrait.py"],
+        ["-u", "-m", "inner.portrait"],
+        ["-c", SELF_PORTRAIT],
+        ["-P", "-c", SELF_PORTRAIT],
+    ],
+    ids=["file", "module", "code", "safe path"],
 )
 def test_a_fork_starts_and_ends_as_a_new_process_does(tmp_path, program):
     (tmp_path / "inner").mkdir()

@@ -3,6 +3,7 @@
 import nbformat
 import pytest
 
+from devsafe._tools.lab._releases import cache
 from tests.processes import ROOT
 from tests.product import kernels
 
@@ -49,14 +50,14 @@ def opening(number, parameters=""):
         ),
         (
             "02",
-            {"send(tensor)": "send(devsafe.share(tensor))", "recv()": "recv().open()"},
+            {"serialize(tensor)": "serialize(devsafe.share(tensor))", "recv())": "recv()).open()"},
             "receiver_mask = '3,2,1,0'",
             "receiver_mask = '4'",
-            "cards 0 to 3",
+            "GPUs 0 to 3",
         ),
         (
             "03",
-            {'inputs"]': 'inputs", *PER_TOKEN]'},
+            {"return batch ": 'return devsafe.move(batch, device, skip="rollout_routed_experts") '},
             "path = 'native'",
             "path = 'host'",
             '"client" or "native"',
@@ -68,8 +69,15 @@ def opening(number, parameters=""):
             "backend = 'tpu'",
             '"npu" or "cuda"',
         ),
+        (
+            "05",
+            {"reader.load_some_hf_weight([name])": "devsafe.load(folder, keys=[name])"},
+            "noset = False",
+            "layers = 0",
+            "1 or more",
+        ),
     ],
-    ids=["01", "02", "03", "04"],
+    ids=["01", "02", "03", "04", "05"],
 )
 def test_the_verdict_follows_the_cell_and_the_parameters(number, fix, harmless, mistaken, advice, tmp_path):
     with kernels.kernel(tmp_path) as kernel:
@@ -84,20 +92,37 @@ def test_the_verdict_follows_the_cell_and_the_parameters(number, fix, harmless, 
         assert "bug absent" in unaffected and "the other verdict" not in unaffected
 
 
+def test_a_release_that_cannot_be_installed_stops_the_notebook(tmp_path):
+    # An empty cache of releases, beside the compiled simulator.
+    (tmp_path / "devsafe").mkdir()
+    for entry in cache().parent.iterdir():
+        if entry != cache():
+            (tmp_path / "devsafe" / entry.name).symlink_to(entry)
+    with kernels.kernel(tmp_path) as kernel:
+        kernel.passes(f"import os; os.environ.update(XDG_CACHE_HOME={str(tmp_path)!r}, PIP_NO_INDEX='1')")
+        # 03 comes last, since it gives the kernel itself a machine.
+        for number, package in {"02": "sglang", "04": "verl", "05": "mbridge", "03": "miles-rl"}.items():
+            outcome = kernel.run(f"{opening(number)}\n{faulty(number)}")
+            assert outcome.error == "ReleaseError"
+            assert f"pip could not install {package}==" in outcome.traceback
+            assert "bug reproduced" not in outcome.text and "bug absent" not in outcome.text
+    assert not list((tmp_path / "devsafe/releases").iterdir())
+
+
 def test_hardware_uses_the_machine_that_the_notebook_is_on(tmp_path):
     with kernels.kernel(tmp_path, sim="--devices 1 --platform wsl2") as kernel:
         kernel.passes(opening("01", "hardware, platform = True, 'linux'"))
         shown = kernel.passes(faulty("01"))
         assert "bug reproduced: the worker got [0.0, 0.0, 0.0]" in shown and "around this notebook" in shown
 
-        kernel.passes(opening("03", "hardware = True"))
-        shown = kernel.passes(faulty("03"))
-        assert "cuda:0 and cpu" in shown and "around this notebook" in shown
-
         # The parameter says npu, on which this release fails. The machine is CUDA, on which it does not.
         kernel.passes(opening("04", "hardware = True"))
         shown = kernel.passes(faulty("04"))
         assert "bug absent: 0 of 4" in shown and "around this notebook" in shown
+
+        kernel.passes(opening("03", "hardware = True"))
+        shown = kernel.passes(faulty("03"))
+        assert "loss.py:659" in shown and "cuda:0 and cpu" in shown and "around this notebook" in shown
 
 
 def test_the_first_notebooks_race_is_found_until_it_is_mended(tmp_path):

@@ -59,8 +59,8 @@ def main():
         assert json.loads(run(devsafe, "doctor", "--json"))
         record = json.loads(run(devsafe, "doctor", "--verify", "--only", "library", "--json"))
         assert record["commit"] or not (ROOT / ".git").exists()
-        print(run(devsafe, "run-all", "out", *([] if args.full else ["--only", "03"])))
-        assert (folder / "out/03_device_mismatch.ipynb").exists()
+        print(run(devsafe, "run-all", "out", *([] if args.full else ["--only", "00"])))
+        assert (folder / "out/00_start_here.ipynb").exists()
     print("The installed package works outside the checkout.")
 
 

@@ -147,7 +147,7 @@ def _execute(notebooks: dict[Path, dict[str, object]], folder: Path, scratch: st
     running: dict[subprocess.Popen[bytes], tuple[str, float]] = {}  # each one's name and starting time
     while waiting or running:
         while waiting and len(running) < jobs:
-            notebook = waiting.pop(0)
+            notebook = waiting.pop()  # The last are the longest, and would leave a core idle at the end.
             print(f"[{len(notebooks) - len(waiting)}/{len(notebooks)}] {notebook.stem}", flush=True)
             running[_start(notebook, notebooks[notebook], folder, scratch)] = notebook.stem, time.monotonic()
         time.sleep(_POLL_SECONDS)

@@ -7,7 +7,16 @@ import sys
 import tempfile
 from pathlib import Path
 
+from devsafe._core._errors import DevsafeError
 from devsafe._tools.lab._status import StatusLine
+
+
+class ReleaseError(DevsafeError):
+    """A release could not be installed."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of the kernel's stack, which has no part in the fault."""
+        return [f"ReleaseError: {self}"]
 
 
 def cache() -> Path:
@@ -17,7 +26,7 @@ def cache() -> Path:
 def release_folder(release: str) -> Path:
     """The folder that holds `release`, such as "tensordict==0.9.1", without its dependencies.
 
-    The first call downloads it with pip.
+    The first call downloads it with pip, and raises ReleaseError if that fails.
     """
     if not re.fullmatch(r"\w[\w.-]*==\w[\w.+!-]*", release):
         raise ValueError(f"{release!r} is not a release. Write PACKAGE==VERSION, such as tensordict==0.9.1.")
@@ -37,7 +46,10 @@ def release_folder(release: str) -> Path:
         finally:
             status.clear()
         if done.returncode:
-            raise RuntimeError(f"pip could not install {release}. It needs the network once.\n{done.stderr}")
+            raise ReleaseError(
+                f"pip could not install {release}, so nothing that needs it can run. Check the version, and that "
+                f"pip reaches its index, which it must do once. Then run this again. pip said:\n{done.stderr}"
+            )
         try:
             partial.rename(target)
         except OSError:

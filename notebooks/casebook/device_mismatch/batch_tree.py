@@ -1,4 +1,4 @@
-"""For notebook 03: draws a batch as a tree, with each leaf coloured by where it is."""
+"""Draws a batch as a tree, with each leaf coloured by where it is."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,16 +9,12 @@ from matplotlib.patches import Patch
 from casebook.figures import BUG, FIX, REFERENCE, box, canvas, figure
 
 _MOST_SAMPLES = 8
-_ON_CARD, _STRAY, _KEPT, _NO_TENSOR = "on the card", "left on the host", "meant for the host", "not a tensor"
+_ON_CARD, _STRAY, _KEPT, _NO_TENSOR = "on the GPU", "left on the host", "meant for the host", "not a tensor"
 _COLOURS = {_ON_CARD: FIX, _STRAY: BUG, _KEPT: REFERENCE, _NO_TENSOR: "#dddddd"}
 
 
 def _leaf(entry: Any, belongs_on_host: bool) -> tuple[str, str]:
     """Its text, and its kind."""
-    if isinstance(entry, dict):
-        entry = next(iter(entry.values()))
-    if entry is None:
-        return "None", _NO_TENSOR
     if not torch.is_tensor(entry):
         return type(entry).__name__, _NO_TENSOR
     if not entry.is_cpu:
@@ -29,13 +25,9 @@ def _leaf(entry: Any, belongs_on_host: bool) -> tuple[str, str]:
 
 
 def draw_batch(batch: dict[str, Any], on_host: Sequence[str], label: str) -> None:
-    leaves = {}
-    for key, entries in batch.items():
-        if not isinstance(entries, list):
-            entries = [entries]
-        leaves[key] = [_leaf(entry, key in on_host) for entry in entries]
+    leaves = {key: [_leaf(entry, key in on_host) for entry in entries] for key, entries in batch.items()}
     strays = [key for key, row in leaves.items() if any(kind == _STRAY for _, kind in row)]
-    title = "Every tensor that the loss reads is on the card"
+    title = "Every tensor that the loss reads is on the GPU"
     if strays:
         title = (
             f"Ingest leaves {len(strays)} of the batch's {len(batch)} keys behind, and nothing says so yet"

@@ -1,69 +1,55 @@
-"""For notebook 03: ragged rollout batches, as an RL actor receives them, and a small model to learn from them."""
+"""Rollout batches in miles' format, and a small model to learn from them. Call `with_miles.start` first."""
 
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from casebook.device_mismatch.with_miles import ARGS
+
 Batch = dict[str, Any]
 
-VOCABULARY, WIDTH, PROMPT = 24, 16, 2
+VOCABULARY = 24
 PER_TOKEN = ("log_probs", "ref_log_probs", "advantages", "values", "returns")
 
 
-class Model(nn.Module):
-    """Predicts each token from the one before it, and from the sample's image if it has one."""
-
-    def __init__(self, seed: int) -> None:
-        super().__init__()
-        torch.manual_seed(seed)
-        self.embed, self.see = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(4, WIDTH)
-        self.head = nn.Linear(WIDTH, VOCABULARY + 1)
-
-    def forward(self, tokens: Tensor, image: dict[str, Tensor] | None) -> tuple[Tensor, Tensor]:
-        """The log-probability of each token after the first, and the value of the state before it."""
-        hidden = self.embed(tokens[:-1])
-        if image is not None:
-            hidden = hidden + self.see(image["pixel_values"])
-        logits, values = self.head(hidden.tanh()).split([VOCABULARY, 1], -1)
-        return logits.log_softmax(-1).gather(-1, tokens[1:, None])[:, 0], values[:, 0]
+def new_model(seed: int) -> nn.Module:
+    """For each token, it gives the next one's logits, and then the state's value. A prompt is one token."""
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Embedding(VOCABULARY, 16), nn.Tanh(), nn.Linear(16, VOCABULARY + 1))
 
 
-def on_host(model: Model) -> Model:
-    return copy.deepcopy(model).cpu()
-
-
-def _continue(model: Model, length: int, image: Any, generator: torch.Generator) -> list[int]:
-    tokens = torch.randint(VOCABULARY, (PROMPT,), generator=generator).tolist()
-    hidden = model.embed.weight + (0 if image is None else model.see(image["pixel_values"]))
-    table = model.head(hidden.tanh())[:, :VOCABULARY].softmax(-1)
-    while len(tokens) < length:
-        tokens.append(int(torch.multinomial(table[tokens[-1]], 1, generator=generator)))
-    return tokens
+def _read(model: nn.Module, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """The log-probability of each token of the response, and the value of the state before it."""
+    logits, values = model(tokens[:-1]).split(VOCABULARY, -1)
+    return logits.log_softmax(-1).gather(-1, tokens[1:, None])[:, 0], values[:, 0]
 
 
 @torch.no_grad()
-def rollout(model: Model, samples: int, seed: int) -> Batch:
+def rollout(model: nn.Module, samples: int, seed: int) -> Batch:
     """What the sampler sends on the native path. The reward is the share of even tokens in the response."""
-    model, generator = on_host(model), torch.Generator().manual_seed(seed)
-    lengths = torch.randint(5, 20, (samples,), generator=generator).tolist()
-    images = [{"pixel_values": torch.rand(4, generator=generator)} if i % 2 else None for i in range(samples)]
-    tokens = [_continue(model, *sample, generator) for sample in zip(lengths, images, strict=True)]
+    table = copy.deepcopy(model).cpu()(torch.arange(VOCABULARY))[:, :VOCABULARY].softmax(-1)
+    torch.manual_seed(seed)
+    lengths = torch.randint(4, 19, (samples,)).tolist()
+    tokens = torch.randint(VOCABULARY, (samples, 1)).tolist()
+    for row, length in zip(tokens, lengths, strict=True):
+        for _ in range(length):
+            row.append(int(torch.multinomial(table[row[-1]], 1)))
     return {
         "tokens": tokens,
-        "loss_masks": [[0] * (PROMPT - 1) + [1] * (length - PROMPT) for length in lengths],
-        "multimodal_train_inputs": images,
-        "routed_experts": [torch.randint(64, (length, 32, 8), generator=generator) for length in lengths],
-        "total_lengths": lengths,
-        "rewards": [sum(token % 2 == 0 for token in row[PROMPT:]) / len(row[PROMPT:]) for row in tokens],
-        "prompts": [f"prompt {index}" for index in range(samples)],
-        "temperature": 1.0,
+        "loss_masks": [[1] * length for length in lengths],
+        "rollout_routed_experts": [np.zeros((length, 32, 8), np.int32) for length in lengths],
+        "total_lengths": [len(row) for row in tokens],
+        "response_lengths": lengths,
+        "rewards": [float(np.mean(np.array(row[1:]) % 2 == 0)) for row in tokens],
+        "partition": list(range(samples)),
     }
 
 
 @torch.no_grad()
-def scored(model: Model, frozen: Model, batch: Batch) -> Batch:
+def scored(model: nn.Module, frozen: nn.Module, batch: Batch) -> Batch:
     """The batch with the five per-token entries. Unless it has them, they are computed on the models' device.
 
     frozen: the reference policy.
@@ -71,69 +57,37 @@ def scored(model: Model, frozen: Model, batch: Batch) -> Batch:
     if PER_TOKEN[0] in batch:
         return batch
     found: Batch = {key: [] for key in PER_TOKEN}
-    for tokens, image, reward in zip(
-        batch["tokens"], batch["multimodal_train_inputs"], batch["rewards"], strict=True
-    ):
-        log_probs, values = model(tokens, image)
-        returns = torch.full_like(values, reward)
-        entries = log_probs, frozen(tokens, image)[0], returns - values, values, returns
+    for row in batch["tokens"]:
+        tokens = torch.as_tensor(row)
+        log_probs, values = _read(model, tokens)
+        returns = (tokens[1:] % 2 == 0).float()
+        entries = log_probs, _read(frozen, tokens)[0], returns - values, values, returns
         for key, entry in zip(PER_TOKEN, entries, strict=True):
             found[key].append(entry)
     return batch | found
 
 
-def from_client(model: Model, frozen: Model, batch: Batch, *, lists: bool = False) -> Batch:
-    """The same rollout as a client sends it: scored already, in host tensors or, with `lists`, in floats."""
-    batch = batch | {key: [torch.tensor(row) for row in batch[key]] for key in ("tokens", "loss_masks")}
-    batch = scored(on_host(model), on_host(frozen), batch)
-    if lists:
-        return batch | {key: [row.tolist() for row in batch[key]] for key in PER_TOKEN}
-    return batch
+def from_client(model: nn.Module, frozen: nn.Module, batch: Batch) -> Batch:
+    """The same rollout as a client sends it: scored already, in host tensors."""
+    return scored(copy.deepcopy(model).cpu(), copy.deepcopy(frozen).cpu(), batch)
 
 
 @torch.no_grad()
-def with_teacher(batch: Batch, teacher: Model) -> Batch:
+def with_teacher(batch: Batch, teacher: nn.Module) -> Batch:
     """A client's batch with one more key: how likely a teacher, on the host, finds each token."""
-    samples = zip(batch["tokens"], batch["multimodal_train_inputs"], strict=True)
-    return batch | {"teacher_log_probs": [teacher(*sample)[0] for sample in samples]}
+    return batch | {"teacher_log_probs": [_read(teacher, torch.tensor(row))[0] for row in batch["tokens"]]}
 
 
-def rows_to(rows: list[Any], device: str) -> list[Any]:
-    """One key's entries as tensors on `device`, with a copy for each. An entry may be a dict of them, or None."""
-    moved = []
-    for row in rows:
-        if isinstance(row, dict):
-            moved.append({name: tensor.to(device) for name, tensor in row.items()})
-        elif row is None:
-            moved.append(None)
-        else:
-            moved.append(torch.as_tensor(row).to(device))
-    return moved
+def miles_loss(model: nn.Module, batch: Batch) -> Tensor:
+    """The sum of miles' policy loss and value loss. A teacher takes the reference's place in the KL penalty."""
+    from miles.backends.training_utils import loss
 
-
-def ppo_loss(model: Model, batch: Batch) -> tuple[Tensor, Tensor]:
-    """PPO's clipped objective and value loss, with a KL penalty. Also gives the KL from sampler to trainer."""
-    outputs = map(model, batch["tokens"], batch["multimodal_train_inputs"])
-    log_probs, values = map(torch.cat, zip(*outputs, strict=True))
-    old_log_probs = torch.cat(batch["log_probs"])
-    ratio = torch.exp(-(old_log_probs - log_probs))
-
-    advantages, old_values, returns = (torch.cat(batch[key]) for key in ("advantages", "values", "returns"))
-    gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
-    clipped = old_values + (values - old_values).clamp(-0.2, 0.2)
-    value_error = torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
-    drift = torch.cat(batch.get("teacher_log_probs", batch["ref_log_probs"])) - log_probs
-    losses = 0.5 * value_error + 0.01 * (drift.exp() - 1 - drift) - gain
-    kl = ratio - 1 - ratio.log()
-    mask = torch.cat(batch["loss_masks"])
-    return (losses * mask).sum() / mask.sum(), (kl * mask).sum() / mask.sum()
-
-
-def try_loss(model: Model, batch: Batch) -> tuple[float | None, str | None]:
-    """The loss, or the text of an error about mixed devices. Any other error is raised."""
-    try:
-        return ppo_loss(model, batch)[0].item(), None
-    except RuntimeError as error:
-        if "same device" not in str(error):
-            raise
-        return None, str(error)
+    logits, values = model(torch.cat(batch["tokens"]))[None].split(VOCABULARY, -1)
+    reference = batch.get("teacher_log_probs", batch["ref_log_probs"])
+    batch = batch | {"unconcat_tokens": batch["tokens"], "ref_log_probs": reference}
+    reduce = loss.get_sum_of_sample_mean(
+        batch["total_lengths"], batch["response_lengths"], batch["loss_masks"]
+    )
+    policy_loss, _ = loss.policy_loss_function(ARGS, batch, logits, reduce)
+    value_loss, _ = loss.value_loss_function(ARGS, batch, values, reduce)
+    return policy_loss + value_loss

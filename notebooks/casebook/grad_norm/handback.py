@@ -1,23 +1,21 @@
-"""Notebook 04's PPO job, in verl's shape: a controller on the host, and a worker that hands back TensorDicts."""
+"""A PPO job, in verl's shape: a controller on the host, and a worker that hands back verl's DataProto."""
 
-import multiprocessing
 import pickle
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor, nn
 
 from casebook.experiments import progress
-from devsafe import sim
+from casebook.grad_norm.with_verl import reply
 
 VOCABULARY, LENGTH, PROMPTS, GROUP = 16, 8, 8, 8
 MICRO_BATCHES, MINI_BATCHES, LEARNING_RATE, CLIP = 4, 2, 0.02, 0.2
 
-ToHost = Callable[[TensorDict], TensorDict]
+DataProto = Any  # verl's, which only an experiment can import
+ToHost = Callable[[DataProto], DataProto]
 Row = dict[str, Any]
 
 
@@ -28,19 +26,19 @@ class Worker:
         self.policy = nn.Sequential(*layers).to(device)
         self.optimizer = torch.optim.Adam(self.policy.parameters(), lr=LEARNING_RATE)
 
-    def call(self, method: Callable[..., TensorDict], *inputs: Tensor) -> TensorDict:
-        """Run `method` on the card, and pickle its reply as Ray does with a return value."""
+    def call(self, method: Callable[..., DataProto], *inputs: Tensor) -> DataProto:
+        """Run `method` on the GPU, and pickle its reply as Ray does with a return value."""
         with torch.no_grad():
             output = method(*(tensor.to(self.device) for tensor in inputs))
         return pickle.loads(pickle.dumps(self.to_host(output)))
 
-    def generate(self, prompts: Tensor, draws: Tensor) -> TensorDict:
+    def generate(self, prompts: Tensor, draws: Tensor) -> DataProto:
         # The controller draws the random numbers, so that every device samples the same tokens.
         below = self.policy(prompts).softmax(-1).cumsum(-1)[..., :-1] < draws[..., None]
-        return TensorDict({"responses": below.sum(-1)}, [len(prompts)])
+        return reply(responses=below.sum(-1))
 
-    def compute_log_prob(self, prompts: Tensor, responses: Tensor) -> TensorDict:
-        return TensorDict({"old_log_probs": self._log_probs(prompts, responses)}, [len(prompts)])
+    def compute_log_prob(self, prompts: Tensor, responses: Tensor) -> DataProto:
+        return reply(old_log_probs=self._log_probs(prompts, responses))
 
     def update(self, *batch: Tensor) -> tuple[float, Tensor]:
         """One pass of clipped PPO. Gives the largest gradient norm before clipping, and the loss's log-probs."""
@@ -61,9 +59,9 @@ class Worker:
         return self.policy(prompts).log_softmax(-1).gather(-1, responses[..., None]).squeeze(-1)
 
 
-def dispatch(worker: Worker, method: Callable[..., TensorDict], key: str, *inputs: Tensor) -> Tensor:
+def dispatch(worker: Worker, method: Callable[..., DataProto], key: str, *inputs: Tensor) -> Tensor:
     micro_batches = zip(*(tensor.chunk(MICRO_BATCHES) for tensor in inputs), strict=True)
-    return torch.cat([worker.call(method, *micro_batch)[key] for micro_batch in micro_batches])
+    return torch.cat([worker.call(method, *micro_batch).batch[key] for micro_batch in micro_batches])
 
 
 def ppo_step(worker: Worker) -> Row:
@@ -82,24 +80,14 @@ def ppo_step(worker: Worker) -> Row:
 
 
 def train(to_host: ToHost, device: str, seeds: list[int], steps: int) -> list[Row]:
-    """A row for each seed and step. Each seed has a process of its own, so it inherits no other's buffers."""
+    """A row for each seed and step."""
     rows = []
     for seed in seeds:
         progress(f"Seed {seed}.")
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-            rows += process.submit(train_one, to_host, device, seed, steps).result()
+        torch.manual_seed(seed)
+        worker = Worker(device, to_host)
+        rows += [{"seed": seed, "step": step, **ppo_step(worker)} for step in range(1, steps + 1)]
     return rows
-
-
-def train_one(to_host: ToHost, device: str, seed: int, steps: int) -> list[Row]:
-    torch.manual_seed(seed)
-    worker = Worker(device, to_host)
-    return [{"seed": seed, "step": step, **ppo_step(worker)} for step in range(1, steps + 1)]
-
-
-def slow_reply(value: int, work: Tensor) -> TensorDict:
-    """A reply that holds `value`, behind a matrix product that is still running on a real card."""
-    return TensorDict({"value": (work @ work)[0, :1] * 0 + value}, [1])
 
 
 def enough_work(device: str) -> Tensor:
@@ -112,17 +100,3 @@ def enough_work(device: str) -> Tensor:
         if time.perf_counter() - began > 0.002:
             break
     return work
-
-
-def count_traffic(ways: dict[str, ToHost]) -> list[Row]:
-    """The copies and waits that each way makes for one reply from a simulated card."""
-    rows = []
-    for size in (1, 8, 64):
-        reply = TensorDict({f"key{i}": torch.rand(16, 128, device="cuda:0") for i in range(size)}, [16])
-        for name, to_host in ways.items():
-            before = sim.stats()[0]
-            to_host(reply)
-            after = sim.stats()[0]
-            counts = {"copies": after.copies - before.copies, "waits": after.waits - before.waits}
-            rows.append({"tensors in the reply": size, "way": name, **counts})
-    return rows

@@ -8,11 +8,11 @@ import pandas as pd
 
 from casebook.figures import BUG, FIX, OTHER, REFERENCE, UPSTREAM, arrow, box, canvas, figure
 
-_LANES = {"card": 0.4, "host buffer": 1.4, "program": 2.4}
+_LANES = {"GPU": 0.4, "host buffer": 1.4, "program": 2.4}
 
 
 def timeline(title: str, panels: Mapping[str, Sequence[tuple[int, float]]], note: str) -> None:
-    """Each panel has, for each reply, the value that the card computed and the one that the program read."""
+    """Each panel has, for each reply, the value that the GPU computed and the one that the program read."""
     axes = figure(title, rows=len(panels), note=note, figsize=(10.5, 0.8 + 1.9 * len(panels)), squeeze=False)
     for ax, (name, replies) in zip(axes[:, 0], panels.items(), strict=True):
         canvas(ax, 3 * len(replies) + 1.3, 2.8)
@@ -88,17 +88,3 @@ def ablation(title: str, runs: Mapping[str, pd.DataFrame], note: str) -> None:
         tokens.set(xlabel="old_log_prob, as received", title=f"largest ratio {largest:,.{digits}f}")
     axes[0, 0].set_ylabel("gradient norm")
     axes[1, 0].set_ylabel("log_prob, in the loss")
-
-
-def late_shares(title: str, outcomes: pd.DataFrame, reference: pd.DataFrame, note: str) -> None:
-    """`outcomes` has a row for each share of late copies and seed, and `reference` one for each seed."""
-    axes = figure(title, columns=2, figsize=(9, 3.4), note=note)
-    for ax, column in zip(axes, ("peak norm, second half", "final reward"), strict=True):
-        values = outcomes[column].droplevel("seed")
-        ax.plot(values, "o", color=BUG, alpha=0.6)
-        ax.plot(values.groupby(level=0).median(), color=BUG, label="median of the seeds")
-        ax.axhline(reference[column].median(), color=REFERENCE, dashes=(4, 2), label="CPU reference")
-        ax.set(xlabel="share of copies that finish late", ylabel=column)
-    axes[0].set_yscale("log")
-    axes[1].set_ylim(0, 1.05)
-    axes[1].legend(loc="center right")

@@ -1,4 +1,4 @@
-"""For notebook 01: one message to one spawned worker, and a drawing of what it does to the card's memory."""
+"""For notebook 01: one message to one spawned worker, and a drawing of what it does to the GPU's memory."""
 
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -75,7 +75,7 @@ def draw_segments(means: dict[str, Any], label: str) -> None:
     for number, start in enumerate(starts, 1):
         box(ax, start + SEGMENT_KIB / 2, 1, "", "#cccccc", (SEGMENT_KIB + 30, 1.1))
         ax.text(start, 0.3, f"segment {number} (2 MiB)", fontsize=9, color=REFERENCE)
-    ax.text(0, 1, "trainer's\ncard", va="center")
+    ax.text(0, 1, "trainer's\nGPU", va="center")
     ax.text(0, 2.9, "worker", va="center")
     segment, used = 0, 0
     for name, kib in TRAINERS_KIB.items():

@@ -1,6 +1,6 @@
 """Long-lived Ray actors that host one GRPO job after another.
 
-A new actor spends longer importing transformers than a whole job spends training. So each card gets one
+A new actor spends longer importing transformers than a whole job spends training. So each GPU gets one
 `Host`, and a job's Trainer or Rollout is built inside it, from the script's own source.
 """
 
@@ -26,9 +26,6 @@ def script(path: str) -> ModuleType:
 
 class Host:
     def __init__(self) -> None:
-        import tensordict  # noqa: F401
-        import transformers.models.gpt2.modeling_gpt2  # noqa: F401
-
         gc.freeze()  # `clear` collects, and need not search these modules
         self.guests: dict[str, Any] = {}
         self.check = contextlib.ExitStack()
@@ -40,7 +37,7 @@ class Host:
         return (ids["GPU"] or ids["NPU"])[0]
 
     def build(self, path: str, role: str, *args: Any) -> Counter[str]:
-        """Build the script's class `role`, and give the most bytes that this took on each physical card."""
+        """Build the script's class `role`, and give the most bytes that this took on each physical GPU."""
         import torch
 
         backend = torch.get_device_module()
@@ -63,7 +60,7 @@ class Host:
         self.check.enter_context(sanitizer.join(check))
 
     def clear(self) -> None:
-        """Forget the job, and go back to card 0 as a new process would."""
+        """Forget the job, and go back to GPU 0 as a new process would."""
         import torch
 
         self.guests.clear()

@@ -1,7 +1,5 @@
-"""Runs grpo.py and its naive twin on Ray. Call `run_main` and `run_scripts` through `Cluster.run`."""
+"""Runs grpo.py and its naive twin on Ray. Call `run_scripts` through `Cluster.run`."""
 
-import contextlib
-import importlib
 import math
 import re
 from collections import Counter
@@ -10,14 +8,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import ray
+from ray.exceptions import RayTaskError
+
+import grpo
 from casebook.experiments import progress
 from casebook.ray_jobs import one_card
-from casebook.rl_run.grpo_actors import Guest, Host, script
+from casebook.rl_run.grpo_actors import Guest, Host
 from devsafe import sim
 from devsafe.sanitizer import current_check, sanitize
 
 History = list[dict[str, float]]
-TRAFFIC = ("downloads", "uploads", "peer_copies", "waits")  # what a step counts, over all cards
+TRAFFIC = ("downloads", "uploads", "peer_copies", "waits")  # what a step counts, over all GPUs
 
 
 @dataclass(frozen=True)
@@ -30,21 +32,21 @@ class Job:
 @dataclass
 class Outcome:
     history: History = field(default_factory=list)
-    startup_bytes: list[int] = field(default_factory=list)  # for each physical card
+    startup_bytes: list[int] = field(default_factory=list)  # for each physical GPU
     error: str = ""
     rules: set[str] = field(default_factory=set)
     report: str = ""
 
 
 def symptom(outcome: Outcome, reference: History) -> str:
-    """What went wrong, in a few words. Empty if the run follows the reference and loads the cards evenly."""
+    """What went wrong, in a few words. Empty if the run follows the reference and loads the GPUs evenly."""
     if outcome.error:
         return f"it stopped in step {len(outcome.history) + 1} with {outcome.error}"
     if not follows(outcome.history, reference):
         reward, expected = outcome.history[-1]["reward"], reference[-1]["reward"]
         return f"it left the reference with no error, and its last reward is {reward:.2f} for {expected:.2f}"
     if len(set(outcome.startup_bytes)) > 1:
-        return f"it followed the reference, but card 0 took {_share_of_card_0(outcome):.0%} of the memory"
+        return f"it followed the reference, but GPU 0 took {_share_of_card_0(outcome):.0%} of the memory"
     return ""
 
 
@@ -71,21 +73,13 @@ def summary(outcome: Outcome) -> dict[str, Any]:
         row["peak gradient norm"] = max(step["grad_norm"] for step in outcome.history)
         row["peak KL"] = max(step["kl"] for step in outcome.history)
     if outcome.startup_bytes:
-        row["card 0's share"] = _share_of_card_0(outcome)
+        row["GPU 0's share"] = _share_of_card_0(outcome)
     return row | {"sanitizer": ", ".join(sorted(outcome.rules)) or "nothing"}
-
-
-def run_main(model: str, steps: int, workers: int, lr: float) -> History:
-    """The script as a user runs it, with actors of its own."""
-    with contextlib.redirect_stdout(None):  # It prints every step, with the simulator's time.
-        return importlib.import_module("grpo").main(model, steps, workers, lr)
 
 
 def run_scripts(job: Job, backend: str, paths: dict[str, str]) -> dict[str, Outcome]:
     """Train with each script, and again briefly under the sanitizer."""
-    import ray
-
-    progress("Starting an actor on each card.")
+    progress("Starting an actor on each GPU.")
     actors = [ray.remote(Host).options(**one_card(backend)).remote() for _ in sim.stats()]
     hosts = sorted(actors, key=lambda host: ray.get(host.card.remote()))
     outcomes = {name: _train(hosts, job, path, job.steps) for name, path in paths.items()}
@@ -94,28 +88,20 @@ def run_scripts(job: Job, backend: str, paths: dict[str, str]) -> dict[str, Outc
     return outcomes
 
 
-def _get(references: list[Any]) -> list[Any]:
-    import ray
-
-    return ray.get(references)
-
-
 def _start(hosts: list[Any], job: Job, path: str, steps: int) -> tuple[Iterator[dict[str, float]], list[int]]:
-    """What the script's `main` does. Gives its training loop, and each card's share of the start-up peaks."""
+    """What the script's `main` does. Gives its training loop, and each GPU's share of the start-up peaks."""
     built = [hosts[0].build.remote(path, "Trainer", job.checkpoint, job.lr)]
     built += [host.build.remote(path, "Rollout", job.checkpoint) for host in hosts[1:]]
-    peaks: Counter[str] = sum(_get(built), Counter())
+    peaks: Counter[str] = sum(ray.get(built), Counter())
     trainer, *rollouts = (Guest(host, path) for host in hosts)
-    return script(path).train(trainer, rollouts, steps), [peaks[card.uuid] for card in sim.stats()]
+    return grpo.train(trainer, rollouts, steps), [peaks[card.uuid] for card in sim.stats()]
 
 
 def _clear(hosts: list[Any]) -> None:
-    _get([host.clear.remote() for host in hosts])
+    ray.get([host.clear.remote() for host in hosts])
 
 
 def _train(hosts: list[Any], job: Job, path: str, steps: int) -> Outcome:
-    from ray.exceptions import RayTaskError
-
     outcome = Outcome()
     try:
         loop, outcome.startup_bytes = _start(hosts, job, path, steps)
@@ -133,12 +119,12 @@ def _train(hosts: list[Any], job: Job, path: str, steps: int) -> Outcome:
 
 def _check(hosts: list[Any], job: Job, path: str) -> tuple[set[str], str]:
     with sanitize(raises=False) as report:
-        _get([host.join_check.remote(current_check()) for host in hosts])
+        ray.get([host.join_check.remote(current_check()) for host in hosts])
         outcome = _train(hosts, job, path, steps=2)
     if outcome.error and not report.findings:
         raise RuntimeError(f"{Path(path).name} failed under the sanitizer, with no finding: {outcome.error}")
-    # The sanitizer takes the fork server's frame, under every worker, for the user's own code.
-    text = re.sub(r"\S*/fork_server/program.py:\d+\n.*\n *inside ", "", str(report))
+    # The sanitizer takes the frame of forked_workers, under every worker, for the user's own code.
+    text = re.sub(r"\S*/forked_workers.py:\d+\n.*\n *inside ", "", str(report))
     return report.rules, re.sub(r"\S*/(?:site-packages/|(?=grpo))", "", text)
 
 

@@ -9,25 +9,25 @@ from casebook.wrong_card.masked_pairs import CARDS, cards_in
 _FAINT = "#bbbbbb"
 _TITLES = {
     "right": "The receiver's label names the place that holds the bytes",
-    "mislabelled": "The index travels unchanged, and names another card in the receiver",
+    "mislabelled": "The index travels unchanged, and names another GPU in the receiver",
     "wrong values": "The receiver has other values than were sent",
     "failed": "The index travels unchanged, and the receiver cannot open the handle with it",
-    "refused": "The receiver cannot see the card, and is told so",
+    "refused": "The receiver cannot see the GPU, and is told so",
 }
 
 
 def draw_masks(seen: dict[str, Any]) -> None:
-    """Each process's names for the cards, and where the tensor of one hand_over went."""
-    note = "Simulated. A line joins a process's name for a card to that card."
+    """Each process's names for the GPUs, and where the tensor of one hand_over went."""
+    note = "Simulated. A line joins a process's name for a GPU to that GPU."
     ax = figure(_TITLES[seen["outcome"]], note=note, figsize=(9, 3.8))
     canvas(ax, CARDS + 1.6, 5.3)
     colour = FIX if seen["outcome"] in ("right", "refused") else BUG
-    ax.text(0, 2.5, "physical cards", va="center")
+    ax.text(0, 2.5, "physical GPUs", va="center")
     for card in range(CARDS):
-        text, edge = f"card {card}", _FAINT
-        if card == seen["sent from card"]:
+        text, edge = f"GPU {card}", _FAINT
+        if card == seen["sent from GPU"]:
             text, edge = f"{text}\nholds the bytes", REFERENCE
-        if card == seen.get("tensor * 2 is on card"):
+        if card == seen.get("tensor * 2 is on GPU"):
             text, edge = f"{text}\ngets tensor * 2", colour
         box(ax, card + 2, 2.5, text, edge, (0.85, 1.1))
     _draw_names(ax, "sender", seen["sender's mask"], seen["sent as"], REFERENCE, y=0.5)
@@ -68,9 +68,9 @@ def _square(row: dict[str, Any]) -> tuple[str, str]:
         case "right":
             return "right", FIX
         case "mislabelled":
-            return f"is on {row['is on card']},\nnames {row['that means card']}", BUG
+            return f"is on {row['is on GPU']},\nnames {row['that means GPU']}", BUG
         case "refused":
-            return "is told:\ncard is\nhidden", _FAINT
+            return "is told:\nGPU is\nhidden", _FAINT
         case "failed" if "peer access" in row["error"]:
             return "error:\nno peer\naccess", REFERENCE
         case "failed":

@@ -1,9 +1,7 @@
 """For notebook 02: sends tensors between processes that each have their own visibility mask."""
 
-import importlib.util
 import os
 import sys
-import time
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +14,6 @@ from torch import Tensor
 
 import devsafe
 from casebook.experiments import progress
-from devsafe import lab
 from devsafe.sim import card_of, stats
 
 Send = Callable[[Connection, Tensor], None]
@@ -26,14 +23,13 @@ CARDS = 4
 EVERY_CARD = "0,1,2,3"
 VALUES = [1.0, 2.0, 3.0]
 MIB = 2**20
-SGLANG = "sglang==0.4.5"
 
 
 def cards_in(mask: str) -> list[int]:
-    """The physical cards that a process with this mask calls cuda:0, cuda:1 and so on."""
+    """The physical GPUs that a process with this mask calls cuda:0, cuda:1 and so on."""
     entries = mask.split(",")
     if not set(entries) <= set(EVERY_CARD.split(",")) or len(set(entries)) < len(entries):
-        raise ValueError(f'The mask is {mask!r}. List some of the cards 0 to 3, each once, such as "2,3".')
+        raise ValueError(f'The mask is {mask!r}. List some of the GPUs 0 to 3, each once, such as "2,3".')
     return [int(entry) for entry in entries]
 
 
@@ -57,7 +53,6 @@ def _in_processes(*jobs: tuple[str, Callable[[], Any]]) -> list[Any]:
                 sys.exit("A process failed with the error above.")
     for process in processes:
         process.join()
-        assert process.exitcode == 0, f"a process ended with status {process.exitcode}"
     return [found[answer] for answer in answers]
 
 
@@ -70,7 +65,7 @@ def _sender(pipe: Connection, send: Send, values: Tensor) -> dict[str, Any]:
     tensor = values.to(torch.device("cuda", torch.cuda.device_count() - 1))
     send(pipe, tensor)
     pipe.recv()  # an exporter has to outlive its receiver's use
-    return {"sent as": str(tensor.device), "sent from card": card_of(tensor)}
+    return {"sent as": str(tensor.device), "sent from GPU": card_of(tensor)}
 
 
 def _receiver(pipe: Connection, receive: Receive) -> dict[str, Any]:
@@ -80,6 +75,10 @@ def _receiver(pipe: Connection, receive: Receive) -> dict[str, Any]:
     except torch.AcceleratorError as error:
         found = {"outcome": "failed", "error": str(error).splitlines()[0]}
     except (devsafe.DeviceResolutionError, devsafe.StagingWarning) as error:
+        found = {"outcome": "refused", "error": str(error)}
+    except Exception as error:
+        if "Invalid device_uuid" not in str(error):  # SGLang's refusal has no class of its own.
+            raise
         found = {"outcome": "refused", "error": str(error)}
     pipe.send("done")
     return found
@@ -95,15 +94,15 @@ def _whereabouts(tensor: Tensor) -> dict[str, Any]:
     return {
         "outcome": outcome,
         "received as": str(tensor.device),
-        "that means card": named,
-        "is on card": card_of(tensor),
-        "tensor * 2 is on card": card_of(tensor * 2),
+        "that means GPU": named,
+        "is on GPU": card_of(tensor),
+        "tensor * 2 is on GPU": card_of(tensor * 2),
         "values": tensor.tolist(),
     }
 
 
 def hand_over(send: Send, receive: Receive, sender_mask: str, receiver_mask: str) -> dict[str, Any]:
-    """What becomes of VALUES, sent from the last card of the sender's mask. A card is None for the host."""
+    """What becomes of VALUES, sent from the last GPU of the sender's mask. A GPU is None for the host."""
     ours, theirs = Pipe()
     sent, received = _in_processes(
         (sender_mask, partial(_sender, ours, send, torch.tensor(VALUES))),
@@ -121,13 +120,13 @@ def hand_over_each(send: Send, receive: Receive, pairs: list[tuple[str, str]]) -
 
 
 def feed_an_engine(send: Send, receive: Receive, serve: Callable[..., Any], shard_mib: int) -> dict[str, Any]:
-    """A trainer on each card sends a shard to one engine that sees all. Gives each card's peak, and any error."""
+    """A trainer on each GPU sends a shard to one engine that sees all. Gives any error, and each GPU's counts."""
     pipes = [Pipe() for _ in range(CARDS)]
     shard = torch.ones(shard_mib * MIB, dtype=torch.uint8)
     trainers = [(str(card), partial(_sender, pipes[card][0], send, shard)) for card in range(CARDS)]
     engine = partial(_engine, [theirs for _, theirs in pipes], receive, serve)
     error = _in_processes(*trainers, (EVERY_CARD, engine))[-1]
-    return {"error": error, "peak MiB": [card.peak_bytes / MIB for card in stats()]}
+    return {"error": error, "GPUs": stats()}
 
 
 def _engine(pipes: list[Connection], receive: Receive, serve: Callable[..., Any]) -> str | None:
@@ -139,64 +138,3 @@ def _engine(pipes: list[Connection], receive: Receive, serve: Callable[..., Any]
     for pipe in pipes:
         pipe.send("done")
     return error
-
-
-def apply_sglangs_patch() -> None:
-    """Load that one file of the release. Importing its package would need all of SGLang's dependencies."""
-    if "patch_torch" in sys.modules:
-        return
-    path = lab.release_folder(SGLANG) / "sglang/srt/patch_torch.py"
-    spec = importlib.util.spec_from_file_location("patch_torch", path)
-    module = sys.modules["patch_torch"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.monkey_patch_torch_reductions()
-
-
-def count_traffic(ways: dict[str, tuple[Send, Receive]]) -> dict[str, dict[str, int]]:
-    """The simulator's counts, over both processes, for one hand-over in each way."""
-
-    def totals() -> dict[str, int]:
-        names = ("downloads", "uploads", "waits")
-        return {name: sum(getattr(card, name) for card in stats()) for name in names}
-
-    def sender(pipe: Connection, send: Send) -> dict[str, int]:
-        tensor = torch.ones(MIB, device="cuda")
-        for _ in range(2):  # the first may include the trial of IPC
-            before = totals()
-            send(pipe, tensor)
-            pipe.recv()
-        return {name: count - before[name] for name, count in totals().items()}
-
-    def receiver(pipe: Connection, receive: Receive) -> None:
-        for _ in range(2):
-            receive(pipe)
-            pipe.send("done")
-
-    counts = {}
-    for name, (send, receive) in ways.items():
-        ours, theirs = Pipe()
-        jobs = ("3", partial(sender, ours, send)), ("3", partial(receiver, theirs, receive))
-        counts[name] = _in_processes(*jobs)[0]
-    return counts
-
-
-def time_on_the_host(ways: dict[str, tuple[Send, Receive]], sizes: list[int], repeats: int) -> list[dict]:
-    """The fewest milliseconds from the send of a new host tensor until the receiver has read its last byte."""
-
-    def sender(pipe: Connection, nbytes: int) -> dict[str, float]:
-        seconds: dict[str, list[float]] = {name: [] for name in ways}
-        for name in [*ways] * repeats:
-            tensor = torch.ones(nbytes, dtype=torch.uint8)
-            started = time.perf_counter()
-            ways[name][0](pipe, tensor)
-            seconds[name].append(pipe.recv() - started)
-        return {"bytes": nbytes} | {name: 1e3 * min(times) for name, times in seconds.items()}
-
-    def receiver(pipe: Connection) -> None:
-        for name in [*ways] * repeats * len(sizes):
-            assert ways[name][1](pipe)[-1] == 1
-            pipe.send(time.perf_counter())
-
-    ours, theirs = Pipe()
-    jobs = ("", lambda: [sender(ours, nbytes) for nbytes in sizes]), ("", partial(receiver, theirs))
-    return _in_processes(*jobs)[0]
