@@ -25,9 +25,11 @@ class Incoming(Iterator[tuple[str, Any]]):
     """The (name, tensor) pairs of the version numbered `version`, and then its extra state.
 
     It holds that version in shared memory by a lock of its own, until it is closed or dropped.
+    `advance` is `read`, or a subscriber's bookkeeping around it.
     """
 
-    def __init__(self, slot: Slot, manifest: Manifest) -> None:
+    def __init__(self, slot: Slot, manifest: Manifest, advance: Callable[[Any], Any]) -> None:
+        self._advance = advance
         self.version, self.run_id = slot.version, manifest.run_id
         self._extents, self._homes = manifest.extents, manifest.homes
         self._extras: dict[str, Any] = {}
@@ -41,8 +43,14 @@ class Incoming(Iterator[tuple[str, Any]]):
         self.held: tuple[Slot, mmap.mmap] | None = slot, slot.region.lease()
 
     def __next__(self) -> tuple[str, Any]:
-        if self.taken == len(self.names):
+        pair = self._advance(self)
+        if pair is None:
             raise StopIteration
+        return pair
+
+    def read(self) -> tuple[str, Any] | None:
+        if self.taken == len(self.names):
+            return None
         if self.held is None:
             raise DevsafeError(
                 "These weights can be read only until the target function returns, or until their iterator is "
@@ -75,25 +83,8 @@ class Incoming(Iterator[tuple[str, Any]]):
         return extent.view(slot.buffer).clone()  # The reader may have changed the first name of the tie.
 
     def close(self) -> None:
-        self.held = None
-
-
-class WeightStream(Iterator[tuple[str, Any]]):
-    """One version's (name, tensor) pairs, from `WeightSubscriber.stream`. `version` and `run_id` say which."""
-
-    def __init__(self, weights: Incoming, advance: Callable[[], tuple[str, Any] | None]) -> None:
-        self.version, self.run_id = weights.version, weights.run_id
-        self._weights, self._advance = weights, advance
-
-    def __next__(self) -> tuple[str, Any]:
-        pair = self._advance()
-        if pair is None:
-            raise StopIteration
-        return pair
-
-    def close(self) -> None:
         """Let go of the version. Unless it was read to its end, it does not count as taken."""
-        self._weights.close()
+        self.held = None
 
     def __enter__(self) -> Self:
         return self
@@ -117,7 +108,7 @@ class FunctionTarget:
         if self._load is None:
             raise DevsafeError("With no target there is nothing to reload. Call stream(version=...).")
         wait_for_cards()
-        weights = Incoming(slot, self._manifest)
+        weights = Incoming(slot, self._manifest, Incoming.read)
         try:
             self.is_mixed = True
             try:

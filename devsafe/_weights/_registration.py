@@ -20,7 +20,8 @@ class Registration:
 
     def cover(self, card: torch.device, extents: list[Extent], body: int) -> None:
         """Try once for each list of extents, which count from the offset `body`."""
-        if extents == self._extents:
+        # A generator comes here for each tensor, with the very same list.
+        if extents is self._extents or extents == self._extents:
             return
         self.release()
         self._extents = extents

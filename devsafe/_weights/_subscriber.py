@@ -15,7 +15,7 @@ from devsafe._core.tensors._layout import Extent
 from devsafe._ipc import _system
 from devsafe._weights._call_lock import CallLock
 from devsafe._weights._channel import STAMP, STAMP_BYTES, VERSION, Slot, deadline_after, whole_number
-from devsafe._weights._loaders import FunctionTarget, Incoming, Loader, WeightStream
+from devsafe._weights._loaders import FunctionTarget, Incoming, Loader
 from devsafe._weights._manifest import refuse
 from devsafe._weights._ranks import Ranks, mesh_ranks, reporting_failure
 from devsafe._weights._reader import Reader, open_head
@@ -155,7 +155,7 @@ class WeightSubscriber:
         finally:
             self._settle()
 
-    def stream(self, timeout: float | None = 0.0, *, version: int | None = None) -> WeightStream | None:
+    def stream(self, timeout: float | None = 0.0, *, version: int | None = None) -> Incoming | None:
         """An iterator over the (name, tensor) pairs of the latest version, for a subscriber with no target.
 
         The subscriber's `.version` is 0 from the first pair on, and the new one once the iterator has ended. One
@@ -180,7 +180,7 @@ class WeightSubscriber:
             version = whole_number(version, "version")
         return self._calls.run(partial(self._open_stream, deadline_after(timeout), version))
 
-    def _open_stream(self, deadline: float, version: int | None) -> WeightStream | None:
+    def _open_stream(self, deadline: float, version: int | None) -> Incoming | None:
         self._close_streams()
         try:
             if version is None or version > self._reader.latest or self._awaits_restart:
@@ -188,19 +188,22 @@ class WeightSubscriber:
                 if slot is None:
                     return None
                 version = version or slot.version
-            weights = Incoming(self._pin_again(version), self._reader.manifest)
+            weights = Incoming(self._pin_again(version), self._reader.manifest, self._advance)
             self._streams.add(weights)
-            return WeightStream(weights, partial(self._calls.run, partial(self._next_pair, weights)))
+            return weights
         finally:
             self._settle()
+
+    def _advance(self, weights: Incoming) -> tuple[str, Any] | None:
+        return self._calls.run(partial(self._next_pair, weights))
 
     def _next_pair(self, weights: Incoming) -> tuple[str, Any] | None:
         held = weights.held
         if held is None:
-            return next(weights, None)
+            return weights.read()
         self._target.version = 0
         try:
-            pair = next(weights, None)
+            pair = weights.read()
         finally:
             self._require_intact(held[0])
         if pair is None:

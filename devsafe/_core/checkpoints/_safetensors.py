@@ -11,9 +11,7 @@ from devsafe._core.batches._move import move
 from devsafe._core.checkpoints._files import File, select
 from devsafe._core.checkpoints._read_ahead import fill, upload
 from devsafe._core.checkpoints._request import Request
-
-# Up to this size a tensor is read on the host, so that `move` can send many in one copy.
-_SMALL_BYTES = 256 * 2**10
+from devsafe._core.tensors._pump import SMALL_BYTES
 
 
 class Safetensors:
@@ -34,7 +32,8 @@ class Safetensors:
         large = {}  # by where they start in the file
         with self.file.open() as stream:
             for key, (shape, dtype, nbytes, start) in self.entries.items():
-                if nbytes > _SMALL_BYTES and device != HOST and not skip.enter(key).matched:
+                # Small ones are read on the host, so that `move` can send many in one copy.
+                if nbytes > SMALL_BYTES and device != HOST and not skip.enter(key).matched:
                     tensors[key] = large[start] = torch.empty(size=shape, dtype=dtype, device=device)
                 else:
                     tensors[key] = torch.empty(size=shape, dtype=dtype, device=HOST)
