@@ -8,7 +8,7 @@ TORCH ?= 2.9.1
 SYSTEM := $(if $(filter Windows_NT,$(OS)),Windows,$(shell uname -s))
 
 # Before anything is installed. The first goal is the default.
-ON_THE_SIMULATOR := run-all lab notebooks test test-host test-device wheel-check bench opinfo stacks notebook-variants gpu-rehearsal
+ON_THE_SIMULATOR := run-all lab notebooks test test-host test-device wheel-check bench opinfo stacks notebook-variants gpu-rehearsal verl-check sglang-check
 ifneq ($(SYSTEM),Linux)
 ifneq ($(filter $(ON_THE_SIMULATOR),$(or $(MAKECMDGOALS),run-all)),)
 $(info This runs on the GPU simulator, which needs Linux. The library itself works here: `pip install .` and `make test-library`.)
@@ -112,7 +112,7 @@ $(VENV)/.notebooks $(VENV)/.test $(VENV)/.dev $(VENV)/.stacks: $(VENV)/.%: pypro
 VLLM ?= 0.35.0
 VLLM_ENV := build/vllm
 VLLM_PYTEST := $(VLLM_ENV)/bin/python -m pytest -q --timeout 600 --confcutdir tests/vllm tests/vllm
-VLLM_OFFLINE := PYTHONPATH=$(CURDIR)/$(VLLM_ENV)-$(VLLM) VLLM_CACHE_ROOT=$(CURDIR)/$(VLLM_ENV)-cache sh tests/vllm/offline.sh
+VLLM_OFFLINE := PYTHONPATH=$(CURDIR)/$(VLLM_ENV)-$(VLLM) VLLM_CACHE_ROOT=$(CURDIR)/$(VLLM_ENV)-cache sh tests/offline.sh
 
 .PHONY: vllm-check
 vllm-check: $(VLLM_ENV)/.installed $(VLLM_ENV)-$(VLLM)/vllm/version.py  ## on vLLM's wheel; VLLM=0.32.0 picks another
@@ -127,6 +127,22 @@ $(VLLM_ENV)/.installed: pyproject.toml tests/vllm/requirements.txt
 # Each release has a folder of its own, so that they share one torch.
 $(VLLM_ENV)-%/vllm/version.py: | $(VLLM_ENV)/.installed
 	$(VLLM_ENV)/bin/python -m pip install --no-deps --target $(VLLM_ENV)-$* vllm==$*
+
+# Each release is installed beside .venv, without its dependencies. The checkout comes first, as some bring a `tests`.
+.PHONY: verl-check sglang-check
+verl-check: $(VENV)/.dev build/verl/.installed  ## the checkpoint engine, in verl's own trainer and workers
+	PYTHONPATH=$(CURDIR):$(CURDIR)/build/verl sh tests/offline.sh $(BIN)/pytest -q tests/verl
+
+sglang-check: $(VENV)/.dev build/sglang/.installed  ## the weight loader, through SGLang's own updater
+	PYTHONPATH=$(CURDIR):$(CURDIR)/build/sglang sh tests/offline.sh $(BIN)/pytest -q tests/sglang --devsafe-sim=cuda:2
+
+build/verl/.installed: examples/verl_requirements.txt | $(VENV)/.dev
+	$(BIN)/python -m pip install --no-deps --upgrade --target $(@D) verl==0.9.1 -r $<
+	touch $@
+
+build/sglang/.installed: tests/sglang/requirements.txt | $(VENV)/.dev
+	$(BIN)/python -m pip install --no-deps --upgrade --target $(@D) -r $<
+	touch $@
 
 .PHONY: notebook-variants
 notebook-variants: $(VENV)/.notebooks  ## whole notebooks with other parameters, and their hardware path on a simulated card
