@@ -1,4 +1,4 @@
-"""What the simulator costs: a training step against the same step on the CPU, and start-up."""
+"""What the simulator costs: a training step against the same step on the CPU, start-up, and a late copy."""
 
 import argparse
 import copy
@@ -54,6 +54,27 @@ def compare(name: str, target: float, rounds: int, *job: Any) -> dict[str, Any]:
     return {"case": name, "cpu_ms": cpu, "simulated_ms": simulated, "ratio": ratio, "target": target}
 
 
+def late_copies() -> dict[str, Any]:
+    def microseconds_each(count: int) -> float:
+        tensors = [torch.ones(8, device="cuda") for _ in range(count)]
+        torch.cuda.synchronize()
+        began = time.process_time()
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        torch.cuda.synchronize()
+        return (time.process_time() - began) / len(copies) * 1e6
+
+    times = [[microseconds_each(count) for count in (200, 4000)] for _ in range(6)][1:]
+    few, many = (statistics.median(column) for column in zip(*times, strict=True))
+    print(f"a non-blocking copy: {few:.0f} us among 200, {many:.0f} us among 4,000 (target 1.25 times)")
+    return {
+        "case": "late copies",
+        "us_among_200": few,
+        "us_among_4000": many,
+        "ratio": many / few,
+        "target": 1.25,
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", default=DATA / "benchmarks" / "simulator.json")
@@ -81,6 +102,7 @@ def main() -> None:
             lambda m, x: m(x).square().mean(),
         ),
         compare("distilgpt2", 1.3, 5, gpt, torch.randint(50_000, (2, 64)), lambda m, x: m(x, labels=x).loss),
+        late_copies(),
     ]
     save(args.out, rows, command="python -m benchmarks.simulator", simulated=True)
 

@@ -24,7 +24,7 @@ def install(driver: Driver) -> None:
     assign(
         torch._C,
         _accelerator_isAllocatorInitialized=lambda: driver.started,
-        _accelerator_emptyCache=memory.collect,
+        _accelerator_emptyCache=memory.empty_cache,
         _accelerator_getDeviceStats=memory.stats,
         _accelerator_resetAccumulatedStats=memory.reset_accumulated,
         _accelerator_resetPeakStats=memory.reset_peak,

@@ -1,10 +1,12 @@
 """CUDA graphs: torch's documented recipes, and the mistakes that a capture invites."""
 
 import copy
+import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.processes import run_script
 
@@ -110,3 +112,77 @@ def test_a_capture_needs_a_side_stream(tmp_path):
 def test_a_replay_needs_a_capture():
     with pytest.raises(RuntimeError, match="without a preceding successful capture"):
         torch.cuda.CUDAGraph().replay()
+
+
+def test_a_mode_sees_the_capture_and_nothing_of_a_replay():
+    seen = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(operator)
+            return operator(*args, **(kwargs or {}))
+
+    x = torch.ones(2, device="cuda")
+    with Watch():
+        graph, y = captured(x.neg)
+        assert torch.ops.aten.neg.default in seen
+        seen.clear()
+        graph.replay()
+    assert seen == [] and y.tolist() == [-1, -1]
+
+
+def test_a_replay_runs_no_python_and_reads_the_weight_that_was_captured():
+    layer, calls = {"weight": torch.ones(2, device="cuda")}, []
+
+    @torch.library.custom_op("devsafe_tests::weigh", mutates_args=())
+    def weigh(x: torch.Tensor) -> torch.Tensor:
+        calls.append(None)
+        return x * layer["weight"]
+
+    x = torch.ones(2, device="cuda")
+    graph, y = captured(lambda: weigh(x))
+    storage = weakref.ref(layer["weight"].untyped_storage())
+    layer["weight"] = torch.full((2,), 5.0, device="cuda")
+    graph.replay()
+    assert (y.tolist(), len(calls), storage()) == ([1, 1], 1, None)
+
+
+@pytest.mark.parametrize("how", ["resize_", "out=", "storage"])
+def test_a_buffer_that_grows_leaves_the_graph_behind(how):
+    buffer, larger = torch.ones(128, device="cuda"), torch.zeros(1024, device="cuda")
+    graph, y = captured(buffer.neg)
+    if how == "storage":
+        buffer.untyped_storage().resize_(larger.nbytes)
+    elif how == "out=":
+        torch.neg(larger, out=buffer.resize_(0))
+    else:
+        buffer.resize_(1024)
+    buffer.fill_(5)
+    graph.replay()
+    assert (y[0].item(), buffer[-1].item()) == (-1, 5)
+
+
+def test_graphs_that_share_a_pool_share_its_memory():
+    x, pool, graphs, results = torch.ones(2**20, device="cuda"), torch.cuda.graph_pool_handle(), [], []
+    reserved = []
+    for factor in (2, 3, 4):
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1], pool=pool):
+            results.append((x * factor + 1)[:4].sum())
+        reserved.append(torch.cuda.memory_reserved())
+    for graph in graphs:
+        graph.replay()
+    assert [result.item() for result in results] == [12, 16, 20]
+    assert reserved[2] - reserved[0] < x.nbytes
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch has no such check")
+def test_torchs_own_check_notices_a_dropped_input():
+    weight, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, check_input_liveness=True):
+        answer = weight * 2
+    graph.replay()
+    assert answer.tolist() == [2] * 4
+    del weight
+    with pytest.raises(RuntimeError, match="dead tensor"):
+        graph.replay()

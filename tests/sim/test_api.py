@@ -94,6 +94,8 @@ def test_mistakes_in_a_cuda_graph_show(tmp_path):
                 with torch.cuda.graph(torch.cuda.CUDAGraph()):
                     with pytest.raises(RuntimeError, match="not permitted when stream is capturing"):
                         wait()
+        with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="CPU tensor is pinned"):
+            x.copy_(torch.ones(2), non_blocking=True)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             y = x * 2
         assert y.isnan().all()  # nothing has been computed yet

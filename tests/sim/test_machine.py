@@ -39,7 +39,8 @@ def test_training_matches_the_cpu_and_copies_are_late(tmp_path, backend):
         assert torch.equal(host, expected)
         assert "{backend}" == "mps" or not early.any()  # on mps the buffer is not pinned, and may hold anything
         assert (after.copies - before.copies, after.waits - before.waits) == (1, 1)
-        assert after.peak_bytes > after.bytes > 0
+        torch.{backend}.empty_cache()
+        assert after.peak_bytes == after.bytes > devsafe.sim.stats()[0].bytes > 0
     """
     assert run_script(tmp_path, program).stderr == ""
 

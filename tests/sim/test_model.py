@@ -106,3 +106,18 @@ def test_a_seeded_share_finishes_in_time():
 def test_the_queue_is_bounded():
     assert on_time(1, 0, QUEUE_DEPTH) == []
     assert on_time(1, 0, QUEUE_DEPTH + 1)[:2] == [0, 1]
+
+
+@given(st.lists(st.tuples(STREAMS, st.integers(0, 5), st.integers(0, 5)), max_size=30), STREAMS)
+def test_a_kernel_lands_only_the_copies_that_lead_to_its_buffer(copies, kernels_stream):
+    timeline, landed = Timeline(late=1, seed=0), []
+    for number, (stream, source, target) in enumerate(copies):
+        timeline.enqueue(stream, source, target, lambda number=number: landed.append(number))
+    needed, expected = {0}, []
+    for number, (stream, *buffers) in reversed(list(enumerate(copies))):
+        if stream == kernels_stream and needed.intersection(buffers):
+            needed.update(buffers)
+            expected.insert(0, number)
+    still_used = any(0 in copy[1:] for number, copy in enumerate(copies) if number not in expected)
+    assert timeline.touch(kernels_stream, 0) == still_used
+    assert landed == expected

@@ -292,3 +292,30 @@ def test_a_mac_has_no_nccl(tmp_path):
     run_script(
         tmp_path, "import torch; assert not torch.distributed.is_nccl_available()", sim="--backend mps"
     )
+
+
+def test_flat_splits_graphs_and_the_callers_line(ranks):
+    program = """
+        join()
+        if torch.__version__ < "2.14":
+            sent = torch.arange(4, device="cuda").view(1, 4) + 10 * rank
+            dist.all_to_all_single(received := torch.empty_like(sent), sent)
+            assert received.tolist() == [[2 * rank, 2 * rank + 1, 2 * rank + 10, 2 * rank + 11]]
+
+        x, graph = card(1.0), torch.cuda.CUDAGraph()
+        dist.all_reduce(x.clone())
+        with torch.cuda.graph(graph):
+            dist.all_reduce(total := x * (rank + 1))
+            doubled = total * 2
+        for value in (1, 5):
+            x.fill_(value)
+            graph.replay()
+            assert doubled.item() == 6 * value
+
+        part, whole = card(1.0), card(1.0, 1.0)
+        with pytest.raises(dist.DistBackendError) as error:  # These two have a decorator from another package.
+            dist.all_gather_into_tensor(whole, part) if rank else dist.reduce_scatter_tensor(part, whole)
+            torch.cuda.synchronize()
+        assert str(error.value).count(__file__) == 2
+    """
+    ranks(program)

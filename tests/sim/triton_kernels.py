@@ -8,6 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.language.extra import libdevice
 
 import devsafe.sim
+from devsafe._tools.verify.checks import all_checks
+from devsafe._tools.verify.rig import Rig
 from devsafe.sanitizer import sanitize
 
 
@@ -152,3 +154,47 @@ def test_a_launch_inside_torch_compile():
         return target + 1
 
     assert tripled(ones_and_zeros()[0]).tolist() == [4] * 4
+
+
+def test_a_kernel_follows_a_table_of_pointers():
+    @triton.jit
+    def clear_each(table):
+        tl.store(tl.load(table + tl.program_id(0)).to(tl.pointer_type(tl.float32)) + tl.arange(0, 4), 0.0)
+
+    layers = [torch.ones(4, device="cuda") for _ in range(2)]
+    table = torch.tensor([layer.data_ptr() for layer in layers], device="cuda")
+    with Operators() as mode:
+        clear_each[(2,)](table)
+    assert list(map(torch.Tensor.untyped_storage, mode.seen[0][1][2])) == [
+        x.untyped_storage() for x in layers
+    ]
+    assert torch.cat(layers).tolist() == [0] * 8
+
+
+def test_a_kernel_reaches_pinned_memory_and_a_peer():
+    source, target = torch.ones(4).pin_memory(), torch.zeros(4, device="cuda:1")
+    scale[(1,)](source, target, 2.0, 4)
+    assert target.tolist() == [2] * 4
+
+
+def test_a_graph_replays_a_launch_with_new_indices():
+    @triton.jit
+    def put(cache, slot, value):
+        at = tl.load(slot)
+        tl.store(cache + at, tl.load(value), mask=at >= 0)
+
+    (value, cache), slot = ones_and_zeros(), torch.tensor([-1], device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        put[(1,)](cache, slot, value * 3)
+    for at in (2, 0):
+        slot.fill_(at)
+        graph.replay()
+    assert cache.tolist() == [3, 0, 3, 0]
+
+
+@pytest.mark.parametrize("check", [check for check in all_checks() if check.package == "triton"])
+def test_what_doctor_verifies(check):
+    assert check.obstacle(Rig.find()) is None
+    for case in check.cases:
+        check.run(Rig.find(), case)

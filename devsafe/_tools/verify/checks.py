@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.util
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator
@@ -33,6 +34,7 @@ class Check:
     backends: tuple[str, ...] | None
     platforms: tuple[str, ...] | None
     cards: int
+    package: str | None = None
 
     def obstacle(self, rig: Rig) -> str | None:
         """Why the check does not apply to this machine."""
@@ -42,6 +44,8 @@ class Check:
             return f"is for {', '.join(self.backends)}"
         if self.platforms and rig.platform not in self.platforms:
             return f"is for {', '.join(self.platforms)}"
+        if self.package and importlib.util.find_spec(self.package) is None:
+            return f"needs {self.package}"
         return None
 
     def run(self, rig: Rig, case: str | None) -> str | None:
@@ -59,6 +63,7 @@ def check(
     backends: tuple[str, ...] | None = None,
     platforms: tuple[str, ...] | None = None,
     cards: int = 1,
+    package: str | None = None,
 ) -> Callable[[Body], Body]:
     """Declare `body(rig)`, or `body(rig, case)` for each of `cases`. Its docstring states the behaviour."""
 
@@ -66,7 +71,9 @@ def check(
         topic, name = body.__module__.rpartition(".")[2], body.__name__
         statement = (inspect.getdoc(body) or name).partition("\n")[0]
         each = tuple(cases) or (None,)
-        _declared[topic, name] = Check(topic, name, statement, body, each, backends, platforms, cards)
+        _declared[topic, name] = Check(
+            topic, name, statement, body, each, backends, platforms, cards, package
+        )
         return body
 
     return declare

@@ -134,21 +134,26 @@ def _memory_calls(memory: Memory) -> dict[str, Any]:
         if enabled:
             refuse_history()
 
+    def snapshot(pool: tuple[int, ...] | None = None) -> dict[str, Any]:
+        if not pool or not any(pool[:2]):
+            refuse_history()
+        return {"segments": graphs.segments(pool)}
+
     return {
         "_cuda_memoryStats": memory.stats,
         "_cuda_resetPeakMemoryStats": memory.reset_peak,
         "_cuda_resetAccumulatedMemoryStats": memory.reset_accumulated,
         "_cuda_getMemoryFraction": memory.fraction,
         "_cuda_setMemoryFraction": memory.set_fraction,
-        "_cuda_emptyCache": memory.collect,
-        "_cuda_ipc_collect": memory.collect,
+        "_cuda_emptyCache": memory.empty_cache,
+        "_cuda_ipc_collect": memory.collect_exports,
         "_cuda_getAllocatorBackend": lambda: "native",
         "_cuda_cudaCachingAllocator_raw_alloc": memory.allocate,
         "_cuda_cudaCachingAllocator_raw_delete": memory.free,
         "_cuda_cudaCachingAllocator_set_allocator_settings": nothing,
         **_setting("_cuda_cudaCachingAllocator_is_enabled", "_cuda_cudaCachingAllocator_enable", True),
         **_setting("_cuda_getMemoryMetadata", "_cuda_setMemoryMetadata", ""),
-        "_cuda_memorySnapshot": refuse_history,
+        "_cuda_memorySnapshot": snapshot,
         "_cuda_record_memory_history": record_history,
         "_cuda_record_memory_history_legacy": record_history,
         "_cuda_isHistoryEnabled": lambda: False,

@@ -1,25 +1,17 @@
-"""CUDA graphs. A capture notes each operator with its tensors, and a replay runs them again on the same memory.
-
-A real capture computes nothing. This one has to, for the shapes of the results, so at its end it puts back what was
-overwritten and spoils what was made.
-"""
+"""`torch.cuda.CUDAGraph`'s native base. native/graph.h does the capturing and the replaying."""
 
 import itertools
 import threading
-from dataclasses import dataclass
+import weakref
 from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from devsafe.sim.patching import nothing, refusal
 from devsafe.sim.runtime.devices import Devices
-from devsafe.sim.runtime.driver import unobserved
+from devsafe.sim.runtime.driver import Driver, unobserved
 
-_SPOILED = 0xFF  # NaN in every float type
-_pools = itertools.count(1)
+_pools = itertools.count(1)  # A pool's id is a pair, of which one is such a number and the other 0.
 
 
 class _Thread(threading.local):
@@ -38,176 +30,82 @@ def calls(devices: Devices) -> dict[str, Any]:
     }
 
 
-@dataclass
-class _Node:
-    operator: Any
-    args: Any
-    kwargs: Any
-    # By position among the tensors that it returns; None where that is an argument's.
-    results: list[Tensor | None]
-
-    def run(self) -> None:
-        returned = tree_leaves(self.operator(*self.args, **self.kwargs))
-        for work in returned:
-            if isinstance(work, torch.ScriptObject):  # a collective's
-                torch.distributed.Work.unbox(work).wait()
-        for result, value in zip(self.results, _tensors(returned), strict=True):
-            if result is not None:
-                result.copy_(value)
+def segments(pool: tuple[int, ...]) -> list[dict[str, Any]]:
+    """The tensors in a graph's pool, as `memory_snapshot` gives them. `check_input_liveness` asks."""
+    with unobserved():
+        numbers = torch.ops.devsafe_sim.blocks_in_pool(max(pool[:2]))
+    found = []
+    for index, address, size in zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True):
+        block = {"address": address, "size": size, "state": "active_allocated"}
+        found.append({"device": index, "address": address, "total_size": size, "blocks": [block]})
+    return found
 
 
-class _Capture(TorchDispatchMode):
-    def __init__(self, generators: list[torch.Generator]) -> None:
-        super().__init__()
-        self.nodes: list[_Node] = []
-        self.failed = False
-        self._made: dict[int, Tensor] = {}  # the bytes of each new storage
-        self._overwritten: dict[int, tuple[Tensor, Tensor]] = {}  # those of each older one, with a copy
-        self._states = [(generator, generator.get_state()) for generator in generators]
+class _Native:
+    """Owns a graph of the native code, and so its share of a pool."""
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if any(kind is not Tensor for kind in types):
-            return NotImplemented  # a subclass comes back here with its plain tensors
-        inputs = _tensors((args, kwargs))
-        with unobserved():
-            written = self._prepare(operator, args, kwargs, inputs)
-            frozen = tree_map_only(Tensor, _freeze, (args, kwargs))
-        returned = operator(*args, **kwargs)
-        outputs = _tensors(returned)
-        if not any(tensor.is_cuda for tensor in inputs + outputs):
-            return returned  # the host's work happens once
-        with unobserved():
-            known = set(map(_storage, inputs))
-            results = [None if _storage(tensor) in known else _alias(tensor) for tensor in outputs]
-            fresh = _tensors(results)
-            self._made.update({_storage(tensor): _bytes(tensor) for tensor in fresh if tensor.is_cuda})
-        if written or fresh:
-            self.nodes.append(_Node(operator, frozen[0], frozen[1], results))
-        return returned
-
-    def _prepare(self, operator: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> list[Tensor]:
-        """Check the call, and keep what it is about to overwrite. Returns the tensors that it writes."""
-        if not any(tensor.is_cuda for tensor in inputs):
-            return []
-        if operator is torch.ops.aten.copy_.default and any(x.is_cpu and not x.is_pinned() for x in inputs):
-            raise RuntimeError(
-                "Cannot copy between CPU and CUDA tensors during CUDA graph capture unless the CPU tensor is pinned."
-            )
-        written = _written(operator, args, kwargs)
-        for tensor in written:
-            if (key := _storage(tensor)) not in self._made and key not in self._overwritten:
-                self._overwritten[key] = _bytes(tensor), _bytes(tensor).clone()
-        for generator in tree_leaves((args, kwargs)):
-            if isinstance(generator, torch.Generator):
-                self._states.append((generator, generator.get_state()))
-        return written
-
-    def take_back(self) -> None:
-        for memory, before in self._overwritten.values():
-            memory.copy_(before)
-        for memory in self._made.values():
-            memory.fill_(_SPOILED)
-        for generator, state in reversed(self._states):
-            generator.set_state(state)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-
-
-def _alias(tensor: Tensor) -> Tensor:
-    """The same memory, whatever the program does to the tensor later. Autograd does not see it as a view."""
-    return tensor.data
-
-
-def _freeze(tensor: Tensor) -> Tensor:
-    """A scalar on the host is a kernel's argument, so the graph keeps its value."""
-    if tensor.is_cpu and not tensor.dim() and not tensor.is_pinned():
-        return tensor.clone()
-    return _alias(tensor)
-
-
-def _written(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    if torch.Tag.inplace_view in operator.tags or operator is torch.ops.aten.record_stream.default:
-        return []
-    if operator.namespace == "c10d":  # a collective's schema does not say
-        return _tensors((args, kwargs))
-    parameters = operator._schema.arguments
-    given = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | kwargs
-    # Batch norm's does not say that it updates its statistics.
-    names = [p.name for p in parameters if p.is_write or p.name.startswith("running_")]
-    return _tensors([given.get(name) for name in names])
+    def __init__(self, driver: Driver, index: int, pool: tuple[int, int]) -> None:
+        self.index = index
+        self.address = driver.native.sim_begin_capture(index, max(pool))
+        weakref.finalize(self, driver.native.sim_delete_graph, self.address).atexit = False
 
 
 class GraphBase:
     devices: ClassVar[Devices]
-    _capture: _Capture | None = None
-    _nodes: list[_Node] | None = None
+    _capture: _Native | None = None
+    _native: _Native | None = None  # once the capture has succeeded
+    _failed = False
 
     def __new__(cls, keep_graph: bool = False, num_rng_states: int = 8) -> Self:
         return super().__new__(cls)
 
     def capture_begin(self, pool: tuple[int, int] | None = None, capture_error_mode: str = "global") -> None:
-        if self._nodes is not None:
+        if self._native is not None:
             raise RuntimeError(
                 "This CUDAGraph instance already owns a captured graph. To capture a new graph, create a new instance."
             )
-        self._stream = torch.cuda.current_stream()
-        if not self._stream.stream_id:
+        driver = self.devices.driver
+        index, stream = driver.stream(driver.index())
+        if not stream:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
         if _thread.graph is not None:
-            self._refuse_wait()
-        self._pool = pool or (next(_pools), 0)
-        self._capture, _thread.graph = _Capture(list(self.devices.generators)), self
+            _thread.graph._refuse_wait()
+        # A capture's work does not exist on a GPU, so it must not race with what comes before or after it.
+        driver.finish_device(index)
         self.devices.before_waits(_refuse_wait_in_capture)
-        self._capture.__enter__()
+        self._pool = pool if pool and any(pool) else (next(_pools), 0)
+        self._capture, self._failed, _thread.graph = _Native(driver, index, self._pool), False, self
 
     def _refuse_wait(self) -> None:
-        if self._capture is not None:
-            self._capture.failed = True
+        self._failed = True
         raise self.devices.driver.error("operation not permitted when stream is capturing")
 
     def capture_end(self) -> None:
-        capture, self._capture, _thread.graph = self._capture, None, None
+        driver, capture = self.devices.driver, self._capture
         if capture is None:
             raise RuntimeError("Called CUDAGraph::capture_end without a preceding capture_begin.")
-        capture.__exit__(None, None, None)
-        with unobserved():
-            # None of this work exists on a card, so none of it may race with what the program does next.
-            self.devices.synchronize()
-            capture.take_back()
-            self.devices.synchronize()
-        if capture.failed:
-            raise self.devices.driver.error("operation failed due to a previous error during capture")
-        self._nodes = capture.nodes
+        self._capture = _thread.graph = None
+        driver.native.sim_stop_capturing()
+        driver.finish_device(capture.index)
+        driver.native.sim_take_back(capture.address)
+        if self._failed:
+            raise driver.error("operation failed due to a previous error during capture")
+        self._native = capture
 
     def replay(self) -> None:
-        if self._nodes is None:
+        graph = self._native
+        if graph is None:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
         if _thread.graph is not None:
             _thread.graph._refuse_wait()
-        with unobserved(), torch._C._DisableAutocast(), torch.cuda.device(self._stream.device):
-            for node in self._nodes:
-                node.run()
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            torch.ops.devsafe_sim.replay.default(graph.address)
 
     def reset(self) -> None:
-        self._nodes = None
+        self._native = None
 
     def pool(self) -> tuple[int, int]:
-        if self._nodes is None:
+        if self._native is None:
             raise RuntimeError("Called CUDAGraph::pool() without a preceding successful capture.")
         return self._pool
 
@@ -225,7 +123,7 @@ class GraphBase:
 
     @property
     def _has_graph_exec(self) -> bool:
-        return self._nodes is not None
+        return self._native is not None
 
     capture_end_pre = capture_end  # recent releases end a capture in two steps
     capture_end_post = instantiate = enable_debug_mode = register_generator_state = _retain_pool = nothing

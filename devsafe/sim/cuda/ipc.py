@@ -1,7 +1,7 @@
 """CUDA IPC, underneath torch's own reducers.
 
 An exported storage moves into its process's arena, an anonymous file that receivers map. The arena begins with
-one byte per export, which the receiver clears when it lets go; until then the sender keeps the memory.
+one byte per export, which the receiver clears when it lets go; until then the sender's allocator keeps the memory.
 A kernel's write to such memory reaches the other processes late, as a copy does.
 """
 
@@ -36,7 +36,6 @@ class Ipc:
         self._arena = -1
         self._end = _COUNTERS
         self._serials = itertools.count()
-        self._lent: dict[int, torch.UntypedStorage] = {}
         self._held_back: dict[int, Clock] = {}  # for each buffer, when its latest write was launched
         self._timer: threading.Timer | None = None
         self._expandable = False
@@ -61,7 +60,7 @@ class Ipc:
         storage._share_cuda_ = lambda storage: self.export(storage)
         storage._new_shared_cuda = staticmethod(self.open)
         storage._release_ipc_counter_cuda = staticmethod(self.release)
-        self.driver.reclaim, self.driver.reveal = self.collect, self.reveal
+        self.driver.reveal = self.reveal
         self.driver.operators.define("hold_back(Tensor written, Tensor before) -> ()")
         self.driver.operators.impl("hold_back", self.hold_back, "CPU")
         # Unlike atexit, this also runs in multiprocessing's forked children.
@@ -116,7 +115,6 @@ class Ipc:
         if not storage.nbytes():
             return index, None, 0, 0, None, 0, None, False
         with unobserved(), driver.timeline.lock:
-            self.collect()
             whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
             # The receiver waits for an event that is recorded here.
             driver.timeline.touch(driver.stream(index), buffer(on_host(whole)))
@@ -129,7 +127,7 @@ class Ipc:
                     torch.ops.devsafe_sim.export_to(whole, self._arena, offset)
             counter = next(self._serials) % _COUNTERS
             os.pwrite(self._arena, b"\1", counter)
-            self._lent[counter] = storage
+            driver.native.sim_lend(storage._cdata, self._arena, counter)
         arena = [f"/proc/{os.getpid()}/fd/{self._arena}", self._token]
         # As in torch, a version and the kind of segment come first.
         kind = b"\2e" if self._expandable else b"\2c"
@@ -186,8 +184,3 @@ class Ipc:
         if token and (fd := open_anonymous(path, token)) is not None:
             os.pwrite(fd, b"\0", counter)
             os.close(fd)
-
-    def collect(self) -> None:
-        for counter in list(self._lent):
-            if os.pread(self._arena, 1, counter) == b"\0":
-                self._lent.pop(counter, None)

@@ -47,6 +47,13 @@ def _fused_adam(
             moment.copy_(value)
 
 
+def _bernoulli(plain: Callable[..., Tensor], tensor: Tensor, p: Tensor, **options: Any) -> Tensor:
+    """The kernel of either side fetches its probabilities from wherever they are."""
+    if tensor.is_cpu:
+        return tensor.bernoulli_(p.cpu(), **options)
+    return plain(tensor, p.to(tensor.device), **options)
+
+
 def _lazy_clone(tensor: Tensor) -> Tensor:
     """At once, since torch shares only memory that one of its own allocators gave."""
     return tensor.new_empty(0).set_(
@@ -56,6 +63,7 @@ def _lazy_clone(tensor: Tensor) -> Tensor:
 
 KERNELS = {"_lazy_clone": _lazy_clone}
 ADAPTERS: dict[str, Callable[..., Any]] = {
+    "bernoulli_.Tensor": _bernoulli,
     "_linalg_svd": _svd,
     "_linalg_svd.U": _svd,
     "_fused_adam_": _fused_adam,

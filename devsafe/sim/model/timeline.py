@@ -4,6 +4,7 @@ Order is kept with vector clocks: a stream's clock says how far into each stream
 Kernels are not queued here. native/backlog.h reorders them, by the same clocks.
 """
 
+import heapq
 import itertools
 import random
 import threading
@@ -31,14 +32,14 @@ class Arrival(Protocol):
 @dataclass(eq=False)
 class Copy:
     stream: Stream
-    clock: Clock
+    tick: int
     source: int
     target: int
     land: Callable[[], object]
     needs: Arrival | None = None
 
     def within(self, clock: Clock) -> bool:
-        return self.clock[self.stream] <= clock.get(self.stream, 0)
+        return self.tick <= clock.get(self.stream, 0)
 
 
 class Timeline:
@@ -49,6 +50,7 @@ class Timeline:
         self._late, self._random = late, random.Random(seed)
         self._followed: defaultdict[Stream, Clock] = defaultdict(dict)
         self._queue: dict[Copy, None] = {}  # oldest first
+        self._by_buffer: dict[int, set[Copy]] = {}
         self._polled: set[Copy] = set()
 
     def now(self, stream: Stream) -> Clock:
@@ -82,18 +84,21 @@ class Timeline:
     ) -> None:
         """Queue a copy that is always late."""
         with self.lock:
-            self._queue[Copy(stream, self.now(stream), source, target, land, needs)] = None
+            copy = Copy(stream, self.now(stream)[stream], source, target, land, needs)
+            self._queue[copy] = None
+            for buffer in (source, target):
+                self._by_buffer.setdefault(buffer, set()).add(copy)
             if len(self._queue) > QUEUE_DEPTH:
                 self._land(list(self._queue)[: QUEUE_DEPTH // 4])
 
     def wait(self, clock: Clock) -> None:
         with self.lock:
-            self._land([copy for copy in self._queue if copy.within(clock)])
+            self._land(self._within(clock))
 
     def poll(self, clock: Clock) -> bool:
         """Say no the first time that a copy is asked about, and yes the second, so that polling ends."""
         with self.lock:
-            unfinished = {copy for copy in self._queue if copy.within(clock)}
+            unfinished = set(self._within(clock))
             if unfinished and not unfinished & self._polled:
                 self._polled |= unfinished
                 return False
@@ -103,19 +108,32 @@ class Timeline:
         """Land what a kernel on `stream` must find in `buffer`, and no more. Say whether a copy still needs it."""
         with self.lock:
             self._land(self._leading_to(buffer, self.now(stream)))
-            return any(buffer in (copy.source, copy.target) for copy in self._queue)
+            return buffer in self._by_buffer
 
     def land_into(self, buffer: int, clock: Clock) -> None:
         with self.lock:
             self._land(self._leading_to(buffer, clock))
 
+    def _within(self, clock: Clock) -> list[Copy]:
+        latest = max(clock.values(), default=0)
+        early = itertools.takewhile(lambda copy: copy.tick <= latest, self._queue)
+        return [copy for copy in early if copy.within(clock)]
+
     def _leading_to(self, buffer: int, clock: Clock) -> list[Copy]:
-        needed, due = {buffer}, []
-        for copy in reversed(self._queue):
-            if copy.within(clock) and (copy.target in needed or copy.source in needed):
-                needed |= {copy.source, copy.target}
-                due.append(copy)
-        return due[::-1]
+        """The copies that use the buffer, and before each of them those that use either of its buffers."""
+        seen = {buffer}
+        due = {copy for copy in self._by_buffer.get(buffer, ()) if copy.within(clock)}
+        waiting = [(-copy.tick, copy) for copy in due]
+        heapq.heapify(waiting)
+        while waiting:  # latest first, so that each buffer is reached from the last copy that needs it
+            _, copy = heapq.heappop(waiting)
+            for other in {copy.source, copy.target} - seen:
+                seen.add(other)
+                for earlier in self._by_buffer[other] - due:
+                    if earlier.tick < copy.tick and earlier.within(clock):
+                        due.add(earlier)
+                        heapq.heappush(waiting, (-earlier.tick, earlier))
+        return sorted(due, key=lambda copy: copy.tick)
 
     def _land(self, copies: list[Copy]) -> None:
         for copy in copies:
@@ -124,6 +142,10 @@ class Timeline:
             if copy in self._queue:  # another thread, or a finalizer, may have landed it meanwhile
                 del self._queue[copy]
                 self._polled.discard(copy)
+                for buffer in {copy.source, copy.target}:
+                    self._by_buffer[buffer].remove(copy)
+                    if not self._by_buffer[buffer]:
+                        del self._by_buffer[buffer]
                 copy.land()
 
 

@@ -28,6 +28,39 @@ struct Span {
   std::string_view bytes() const { return {begin, size_t(end - begin)}; }
 };
 
+// The storages among the values from `first` on that are not those of an argument.
+inline std::vector<c10::Storage> fresh_results(const torch::jit::Stack& arguments, const torch::jit::Stack& stack, size_t first) {
+  std::vector<c10::Storage> known, fresh;
+  for (const auto& value : arguments) each_tensor(value, [&](const at::Tensor& tensor) { known.push_back(tensor.storage()); });
+  for (size_t i = first; i < stack.size(); ++i) {
+    each_tensor(stack[i], [&](const at::Tensor& tensor) {
+      auto same = [&](const c10::Storage& other) { return other.is_alias_of(tensor.storage()); };
+      if (tensor.has_storage() && tensor.storage().nbytes() && std::none_of(known.begin(), known.end(), same)) {
+        known.push_back(tensor.storage());
+        fresh.push_back(tensor.storage());
+      }
+    });
+  }
+  return fresh;
+}
+
+// A call of a CPU kernel that can be made again, with its results going where they went before.
+struct Step {
+  c10::OperatorHandle op;
+  torch::jit::Stack arguments;
+  std::vector<c10::Storage> results;
+
+  void run() const {
+    c10::impl::ExcludeDispatchKeyGuard below(above_kernels);
+    torch::jit::Stack stack = arguments;
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    std::vector<c10::Storage> fresh = fresh_results(arguments, stack, 0);
+    for (size_t i = 0; i < std::min(fresh.size(), results.size()); ++i) {
+      std::memcpy(results[i].mutable_data(), fresh[i].data(), std::min(fresh[i].nbytes(), results[i].nbytes()));
+    }
+  }
+};
+
 struct Kernel {
   StreamKey stream;
   int64_t tick = 0;  // its place in the order of launch; given beforehand to a copy that lands late
@@ -39,9 +72,8 @@ struct Kernel {
   int missed_waits = 0;
   size_t weight = 0;  // the host memory that it keeps alive
 
-  std::optional<c10::OperatorHandle> op;
-  torch::jit::Stack arguments;
-  std::vector<c10::Storage> results;
+  std::optional<Step> step;
+  std::vector<Step> replayed;  // a graph has many, whose results are among its spans
   std::vector<std::pair<char*, std::string>> overwritten;
   size_t shared_digest = 0;
 
@@ -74,38 +106,18 @@ struct Kernel {
 
   void undo() {
     for (auto& [address, bytes] : overwritten) std::memcpy(address, bytes.data(), bytes.size());
-    for (auto& result : results) std::memset(result.mutable_data(), 0, result.nbytes());
+    if (!step) return;
+    for (auto& result : step->results) std::memset(result.mutable_data(), 0, result.nbytes());
   }
 
   void redo() {
-    c10::impl::ExcludeDispatchKeyGuard below(above_kernels);
-    torch::jit::Stack stack = arguments;
     movable = false;
     try {
-      op->redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
-    } catch (const c10::Error&) {
-      return;  // the race gave it input that it cannot take, so its results stay unwritten
+      if (step) step->run();
+      for (const Step& each : replayed) each.run();
+    } catch (const std::exception&) {
+      // The race gave it input that it cannot take, so its results stay unwritten.
     }
-    std::vector<c10::Storage> fresh = fresh_results(stack, 0);
-    for (size_t i = 0; i < std::min(fresh.size(), results.size()); ++i) {
-      std::memcpy(results[i].mutable_data(), fresh[i].data(), std::min(fresh[i].nbytes(), results[i].nbytes()));
-    }
-  }
-
-  // The storages among the values from `first` on that are not those of an argument.
-  std::vector<c10::Storage> fresh_results(const torch::jit::Stack& stack, size_t first) const {
-    std::vector<c10::Storage> known, fresh;
-    for (const auto& value : arguments) each_tensor(value, [&](const at::Tensor& tensor) { known.push_back(tensor.storage()); });
-    for (size_t i = first; i < stack.size(); ++i) {
-      each_tensor(stack[i], [&](const at::Tensor& tensor) {
-        auto same = [&](const c10::Storage& other) { return other.is_alias_of(tensor.storage()); };
-        if (tensor.has_storage() && tensor.storage().nbytes() && std::none_of(known.begin(), known.end(), same)) {
-          known.push_back(tensor.storage());
-          fresh.push_back(tensor.storage());
-        }
-      });
-    }
-    return fresh;
   }
 };
 

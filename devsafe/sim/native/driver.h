@@ -10,6 +10,7 @@
 
 #include "generator.h"
 #include "launch.h"
+#include "pinned.h"
 
 namespace sim {
 
@@ -83,6 +84,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
       *event = reinterpret_cast<void*>(spare_events.back());
       spare_events.pop_back();
     }
+    thread_has_context = true;
     ask("record", {id(*event), stream.device_index(), stream.id()});
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
@@ -94,7 +96,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   bool queryEvent(void* event) const override { return !event || ask("query_event", {id(event)}); }
   void synchronizeEvent(void* event) const override {
-    if (event) ask("wait_event", {id(event)});
+    if (!event) return;
+    // torch does not select the event's card for this call, so in a new thread the runtime takes card 0.
+    if (device_type == c10::kCUDA && !thread_has_context) with_context(device_type);
+    ask("wait_event", {id(event)});
   }
   double elapsedTime(void* first, void* second, c10::DeviceIndex) const override {
     return ask("nanoseconds_between", {id(first), id(second)}) / 1e6;

@@ -32,8 +32,7 @@ inline void copy_on(const at::Tensor& to, const at::Tensor& from, StreamKey stre
   add_tensor(kernel, to, true);
   if (!from_host) add_tensor(kernel, from, false);
   if (kernel.movable) {
-    kernel.op = op;
-    kernel.arguments = {to, from_host ? from.clone() : from, false};  // the host may refill its own memory
+    kernel.step = Step{op, {to, from_host ? from.clone() : from, false}};  // the host may refill its own memory
   }
   backlog.run(kernel, [&] { to.copy_(from); });
 }
@@ -44,32 +43,41 @@ inline void pin_users(const c10::Storage& host, c10::DeviceIndex index) {
   backlog.run(kernel, [] {});
 }
 
-// As torch's allocator does, gives a new tensor memory that its stream has freed, though another still uses it.
+// As torch's allocator does, gives a new tensor memory that its stream has freed, though a graph or another stream
+// still uses it. `filled` says that the tensor has its values already.
 inline void reuse_freed(const c10::Storage& host, c10::DeviceIndex index, bool filled) {
   if (!any_freed || !host.nbytes()) return;
-  std::list<Freed> candidates, kept;
-  {
-    std::lock_guard lock(blocks_mutex);
-    candidates.swap(freed);
-  }
-  bool placed = false;
-  for (Freed& block : candidates) {
-    Span span = span_of(block.host, true);
-    span.begin += block.taken;
-    if (span.begin >= span.end || !backlog.races(block.home, span)) continue;
-    if (!placed && block.home == current_key(index) && span.bytes().size() >= host.nbytes()) {
-      placed = true;
-      block.taken += rounded(host.nbytes());
-      Kernel kernel{block.home, 0, {span_of(host, true), {span.begin, span.begin + host.nbytes(), true}}, false};
-      if (filled) backlog.run(kernel, [&] { std::memcpy(span.begin, host.data(), host.nbytes()); });
-      auto let_go = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
-      host.set_data_ptr_noswap({span.begin, new c10::Storage(block.host), let_go, c10::kCPU});
+  std::list<std::shared_ptr<Region>> regions, unused;
+  std::unique_lock lock(blocks_mutex);
+  if (freed.contains(current_pool)) regions.swap(freed[current_pool]);
+  lock.unlock();  // the backlog's lock comes first
+  for (auto next = regions.begin(); next != regions.end();) {
+    auto at = next++;
+    Region& region = **at;
+    if (!region.captures && !backlog.races(region.home, {region.begin(), region.begin() + region.nbytes, true})) {
+      unused.splice(unused.end(), regions, at);
     }
-    kept.push_back(block);
   }
-  std::lock_guard lock(blocks_mutex);
-  freed.splice(freed.begin(), kept);
+
+  lock.lock();
+  for (auto& region : unused) region->listed = false;
+  std::shared_ptr<Region> chosen;
+  std::pair<size_t, char*> best{SIZE_MAX, nullptr};
+  for (auto& region : regions) {
+    if (region->home != current_key(index) || is_small(region->nbytes) != is_small(host.nbytes())) continue;
+    if (auto vacancy = region->vacancy(host.nbytes()); vacancy.first < best.first) best = vacancy, chosen = region;
+  }
+  char* address = best.second;
+  if (chosen) chosen->tenants[address] = host.nbytes();
+  freed[current_pool].splice(freed[current_pool].begin(), regions);
+  if (freed[current_pool].empty()) freed.erase(current_pool);
   any_freed = !freed.empty();
+  lock.unlock();
+
+  if (!chosen) return;
+  Kernel kernel{chosen->home, 0, {span_of(host, true), {address, address + host.nbytes(), true}}, false};
+  if (filled) backlog.run(kernel, [&] { std::memcpy(address, host.data(), host.nbytes()); });
+  host.set_data_ptr_noswap(pointer_into(chosen, address));
 }
 
 // Moves a storage's bytes into a file that other processes can map.

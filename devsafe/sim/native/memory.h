@@ -1,63 +1,56 @@
-// Device memory is host memory with a label and a charge against the card. Pinned memory is recycled.
+// Device memory is host memory with a label and a charge against the card.
 #pragma once
 
-#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/impl/alloc_cpu.h>
-#include <c10/util/llvmMathExtras.h>
-#include <fcntl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
-#include <list>
-#include <map>
+#include <deque>
 
-#include "state.h"
+#include "cache.h"
 
 namespace sim {
 
-// The table that all processes share. A process writes only its own slot, so a kill cannot corrupt it.
-struct Ledger {
-  int fd, slot;
-  int64_t *held, *peaks, capacity;
-
-  bool alive(int other) const {
-    struct flock probe = {};
-    probe.l_type = F_WRLCK, probe.l_start = other, probe.l_len = 1;
-    return other == slot || (fcntl(fd, F_GETLK, &probe) == 0 && probe.l_type != F_UNLCK);
-  }
-
-  int64_t total(int64_t card, bool living_only) const {
-    int64_t sum = 0;
-    for (int other = 0; other < kSlots; ++other) {
-      int64_t nbytes = held[card * kSlots + other];
-      if (!living_only || (nbytes && alive(other))) sum += nbytes;
-    }
-    return sum;
-  }
-
-  void add(int64_t card, int64_t nbytes) { __atomic_fetch_add(&held[card * kSlots + slot], nbytes, __ATOMIC_SEQ_CST); }
-
-  bool take(int64_t card, int64_t nbytes) {
-    add(card, nbytes);
-    int64_t peak = peaks[card];
-    if (total(card, false) <= peak) return true;  // the usual case needs no system call
-    int64_t now = total(card, true);
-    if (now > capacity) return add(card, -nbytes), false;
-    while (now > peak && !__atomic_compare_exchange_n(&peaks[card], &peak, now, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {}
-    return true;
-  }
-};
-inline Ledger ledger;
-
-struct Usage {  // Usage in driver.py
-  int64_t bytes = 0, peak = 0, blocks = 0, allocated_bytes = 0, allocated_blocks = 0, limit = INT64_MAX, contexts = 0, peak_blocks = 0;
-};
-inline Usage usage[kMaxCards];
+// Whether this thread has used a card. One that has not is taken by the runtime to mean the current one.
+inline thread_local bool thread_has_context = false;
 
 inline c10::Device with_context(c10::Device device) {
   device = usable(device);
   if (!usage[device.index()].contexts) ask("make_context", {device.index()});
+  thread_has_context = true;
   return device;
+}
+
+// Host memory whose addresses matter after its tensor is gone, because a graph or another stream may still use them.
+// It is handed out again, as a card's would be. Other memory simply goes back to the host.
+struct Region {
+  c10::DataPtr memory;
+  size_t nbytes;
+  StreamKey home;
+  int64_t pool;
+  std::map<char*, size_t> tenants;  // the parts that tensors have
+  std::atomic<int> captures{0};
+  bool listed = false;  // in `freed`
+
+  char* begin() const { return static_cast<char*>(memory.get()); }
+
+  // The size and the start of the smallest vacant part that holds `wanted` bytes. The start is null if none does.
+  std::pair<size_t, char*> vacancy(size_t wanted) const {
+    std::pair<size_t, char*> best{SIZE_MAX, nullptr};
+    char* start = begin();
+    auto offer = [&](char* end) {
+      if (start + wanted <= end) best = std::min(best, {size_t(end - start), start});
+    };
+    for (auto [address, size] : tenants) offer(address), start = address + rounded(size);
+    offer(begin() + nbytes);
+    return best;
+  }
+};
+
+inline void leave_region(void* region) { delete static_cast<std::shared_ptr<Region>*>(region); }
+
+inline c10::DataPtr pointer_into(const std::shared_ptr<Region>& region, char* address) {
+  return {address, new std::shared_ptr<Region>(region), &leave_region, c10::kCPU};
 }
 
 constexpr int64_t kPrivate = -1, kForeign = -2;
@@ -67,49 +60,107 @@ struct Block {
   c10::DeviceIndex index;
   int64_t card, charge;
   StreamKey home;  // the stream that may reuse it once it is freed
+  int64_t pool;
+  Segment* segment;
+  char* address;  // where it was made; a resize or an export moves the bytes of `host`
+  std::shared_ptr<Region> region;
+  std::shared_ptr<Block> self;  // until it is freed; a graph may keep the rest for longer
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> owner;
   int64_t export_offset = kPrivate;
+  std::deque<int64_t> loans;             // for each export, the byte of the arena that its receiver clears
   std::atomic<bool> awaits_copy{false};  // a late copy or a collective has yet to use it
   bool lent = false;                     // another stream has used it
   bool recorded = false;                 // by record_stream
   c10::DataPtr before_export;  // another thread may still be reading it
   std::list<Block*>::iterator place;
+
+  bool is_in_place() const { return address && host.data() == address && export_offset == kPrivate; }
+
+  void make_region() {
+    if (region || !is_in_place()) return;
+    region.reset(new Region{{}, host.nbytes(), home, pool, {{address, host.nbytes()}}});
+    region->memory = host.set_data_ptr(pointer_into(region, address));
+  }
 };
 
 // Never destroyed: tensors may outlive static destructors.
-inline auto& blocks = *new std::list<Block*>;
 inline auto& blocks_mutex = *new std::mutex;
-
-// Memory that is back with its own stream, while another stream may still use it.
-struct Freed {
-  c10::Storage host;
-  StreamKey home;
-  size_t taken = 0;
-};
-inline auto& freed = *new std::list<Freed>;
+inline auto& blocks = *new std::list<Block*>;
+inline auto& parked = *new std::list<Block*>;  // exports that were dropped while a receiver had them
+inline auto& freed = *new std::map<int64_t, std::list<std::shared_ptr<Region>>>;  // with vacant parts, by pool
 inline std::atomic<bool> any_freed{false};
+inline int arena = -1;  // the file of ipc.py
 
 inline void tell_profiler(const Block& block, int64_t change) {
   if (!change || !c10::memoryProfilingEnabled()) return;
-  int64_t total = usage[block.index].bytes + change;
-  c10::reportMemoryUsageToProfiler(block.host.mutable_data(), change, total, total, {device_type, block.index});
+  const Usage& used = usage[block.index];
+  c10::reportMemoryUsageToProfiler(block.address, change, used.bytes.current + change, used.reserved.current, {device_type, block.index});
 }
 
-inline void release(void* context) {
-  std::unique_ptr<Block> block(static_cast<Block*>(context));
-  if (forked) return;  // the charge is the parent's
+inline void free_block(Block* block) {
+  std::shared_ptr<Block> last = std::move(block->self);
   tell_profiler(*block, -block->charge);
   std::lock_guard lock(blocks_mutex);
   blocks.erase(block->place);
-  ledger.add(block->card, -block->charge);
-  usage[block->index].bytes -= block->charge;
-  usage[block->index].blocks -= block->charge > 0;
-  if (block->lent && !block->recorded && !block->awaits_copy && block->export_offset == kPrivate) {
-    freed.push_back({block->host, block->home});
-    any_freed = true;
-  }
+  if (block->segment) block->segment->used -= block->charge;
+  usage[block->index].bytes.add(-block->charge);
+  usage[block->index].blocks.add(-(block->charge > 0));
+  if (block->recorded || block->awaits_copy || !block->is_in_place()) return;
+  if (block->pool && !cache.graphs_by_pool.contains(block->pool)) return;
+  if (block->lent) block->make_region();
+  if (!block->region) return;
+  block->region->tenants.erase(block->address);
+  if (!std::exchange(block->region->listed, true)) freed[block->pool].push_back(block->region);
+  any_freed = true;
 }
 
-inline Block* block_of(const c10::StorageImpl& storage) { return storage.data_ptr().cast_context<Block>(&release); }
+inline bool is_on_loan(Block* block) {
+  char held = 0;
+  while (!block->loans.empty() && pread(arena, &held, 1, block->loans.front()) == 1 && !held) block->loans.pop_front();
+  return !block->loans.empty();
+}
+
+// torch does this in ipc_collect(), whenever an export is dropped, and when an allocation finds nothing in the cache.
+inline void collect_parked() {
+  std::vector<Block*> returned;
+  {
+    std::lock_guard lock(blocks_mutex);
+    parked.remove_if([&](Block* block) { return !is_on_loan(block) && (returned.push_back(block), true); });
+  }
+  for (Block* block : returned) free_block(block);
+}
+
+inline void release(void* context) {
+  Block* block = static_cast<Block*>(context);
+  if (forked) return block->self.reset();  // the charge is the parent's
+  if (block->loans.empty()) return free_block(block);
+  {
+    std::lock_guard lock(blocks_mutex);
+    parked.push_back(block);
+  }
+  collect_parked();
+}
+
+// What a graph has of a block: its address. The block is freed when its tensor goes, all the same.
+struct Captured {
+  std::shared_ptr<Block> block;
+
+  explicit Captured(Block* from) : block(from->self) {
+    std::lock_guard lock(blocks_mutex);
+    block->make_region();
+    if (block->region) ++block->region->captures;
+  }
+  ~Captured() {
+    if (block->region) --block->region->captures;
+  }
+  static void destroy(void* captured) { delete static_cast<Captured*>(captured); }
+};
+
+inline Block* block_of(const c10::StorageImpl& storage) {
+  if (Block* block = storage.data_ptr().cast_context<Block>(&release)) return block;
+  Captured* captured = storage.data_ptr().cast_context<Captured>(&Captured::destroy);
+  return captured ? captured->block.get() : nullptr;
+}
 
 // Lands the late copies that work on the current stream must find in the block.
 inline void land_copies(Block* block, c10::DeviceIndex index) {
@@ -118,23 +169,34 @@ inline void land_copies(Block* block, c10::DeviceIndex index) {
   block->awaits_copy = ask("touch", {buffer, index, current_stream[index]});
 }
 
-inline int64_t rounded(int64_t nbytes) { return (nbytes + 511) / 512 * 512; }  // as torch's caching allocator does
+// In torch's order: the cache, parked exports, the card, and the card again with the cache emptied.
+inline Segment* reserve(c10::DeviceIndex index, int64_t nbytes) {
+  std::unique_lock lock(blocks_mutex);
+  if (Segment* segment = cache.take(index, nbytes, false)) return segment;
+  lock.unlock(), collect_parked(), lock.lock();
+  if (Segment* segment = cache.take(index, nbytes, true)) return segment;
+  ++usage[index].retries;
+  cache.empty(index);
+  if (Segment* segment = cache.take(index, nbytes, true)) return segment;
+  lock.unlock();
+  ask("out_of_memory", {index, nbytes});
+  return nullptr;  // that has raised
+}
 
 inline c10::DataPtr label(c10::Storage host, c10::Device device, int64_t card, int64_t charge) {
   if (host.nbytes()) with_context(device);
-  Usage& used = usage[device.index()];
-  for (int attempt = 0; used.bytes + charge > used.limit || !ledger.take(card, charge); ++attempt) {
-    ask("out_of_memory", {device.index(), charge, attempt});  // frees what it can, or raises
-  }
-  auto* block = new Block{std::move(host), device.index(), card, charge, current_key(device.index())};
+  c10::DeviceIndex index = device.index();
+  Segment* segment = charge ? reserve(index, charge) : nullptr;
+  char* address = static_cast<char*>(host.mutable_data());
+  auto* region = host.data_ptr().cast_context<std::shared_ptr<Region>>(&leave_region);
+  auto* block = new Block{host, index, card, charge, current_key(index), current_pool, segment, address, region ? *region : nullptr};
+  block->self.reset(block);
   tell_profiler(*block, charge);
   std::lock_guard lock(blocks_mutex);
   block->place = blocks.insert(blocks.end(), block);
-  used.peak = std::max(used.peak, used.bytes += charge);
-  used.allocated_bytes += charge;
-  used.peak_blocks = std::max(used.peak_blocks, used.blocks += charge > 0);
-  used.allocated_blocks += charge > 0;
-  return {block->host.mutable_data(), block, &release, device};
+  usage[index].bytes.add(charge);
+  usage[index].blocks.add(charge > 0);
+  return {address, block, &release, device};
 }
 
 inline c10::DataPtr label(c10::Storage host, c10::Device device) {
@@ -154,9 +216,7 @@ inline auto& device_allocator = *new DeviceAllocator;
 // Zeroes `target` and the tensors that torch's allocator would have packed beside it: those up to 1 MiB fill
 // 2 MiB segments, and those under 10 MiB fill 20 MiB segments.
 inline void zero_segment(Block* target) {
-  auto segment_size = [](Block* block) -> int64_t {
-    return block->charge <= (1 << 20) ? 2 << 20 : block->charge < (10 << 20) ? 20 << 20 : 0;
-  };
+  auto segment_size = [](Block* block) { return block->charge < 10 << 20 ? sim::segment_size(block->charge) : 0; };
   std::lock_guard lock(blocks_mutex);
   std::vector<Block*> segment;
   int64_t filled = 0;
@@ -191,75 +251,42 @@ inline c10::DataPtr map_shared(int64_t fd, int64_t offset, size_t nbytes, bool o
 
 inline bool is_shared(const c10::Storage& host) { return host.data_ptr().get_deleter() == &unmap; }
 
+inline at::Tensor empty_tensor_on(c10::Storage storage, caffe2::TypeMeta dtype = caffe2::TypeMeta::Make<uint8_t>()) {
+  c10::DispatchKeySet keys(c10::computeDispatchKey(c10::kByte, c10::kStrided, storage.device()));
+  return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, dtype);
+}
+
 inline at::Tensor import_from(int64_t fd, int64_t offset, int64_t nbytes, int64_t index, int64_t card) {
   c10::Storage host(c10::Storage::use_byte_size_t(), nbytes, map_shared(fd, offset, nbytes, false));
   c10::Device device(device_type, index);
   c10::Storage storage(c10::Storage::use_byte_size_t(), nbytes, label(host, device, card, 0));
   block_of(*storage.unsafeGetStorageImpl())->export_offset = kForeign;
-  c10::DispatchKeySet keys(c10::computeDispatchKey(c10::kByte, c10::kStrided, device));
-  return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, caffe2::TypeMeta::Make<uint8_t>());
+  return empty_tensor_on(std::move(storage));
 }
 
-// Like torch's: power-of-two blocks, the last one freed is the next one given, and its bytes are not cleared.
-struct PinnedAllocator final : at::HostAllocator {
-  std::mutex mutex;
-  std::map<const char*, size_t> sizes;
-  std::map<size_t, std::vector<void*>> spare;
-  size_t total = 0, limit = SIZE_MAX;
-
-  c10::DataPtr allocate(size_t nbytes) override;
-
-  // Pins memory that the program has allocated, or unpins it given no size. False if that would pass the limit.
-  bool mark(void* address, size_t nbytes) {
-    std::lock_guard lock(mutex);
-    if (total + nbytes > limit) return false;
-    auto* start = static_cast<char*>(address);
-    total += nbytes - std::exchange(sizes[start], nbytes);
-    if (!nbytes) sizes.erase(start);
-    return true;
-  }
-
-  void empty_cache() override {
-    std::lock_guard lock(mutex);
-    for (auto& [size, addresses] : std::exchange(spare, {})) {
-      for (void* address : addresses) total -= size, sizes.erase(static_cast<char*>(address)), c10::free_cpu(address);
+// A tensor on the storage that holds `address`, for a kernel that has found the address in a table.
+inline std::optional<at::Tensor> tensor_at(int64_t address) {
+  c10::intrusive_ptr<c10::StorageImpl> storage;
+  {
+    std::lock_guard lock(blocks_mutex);
+    for (Block* block : blocks) {
+      uint64_t offset = address - reinterpret_cast<int64_t>(block->host.data());
+      if (!storage && offset < block->host.nbytes() && block->owner) storage = block->owner->lock();
     }
   }
+  if (!storage) return std::nullopt;
+  return empty_tensor_on(c10::Storage(std::move(storage)));
+}
 
-  bool holds(const void* address) {
-    if (forked) return false;  // a thread of the parent may have held the mutex
-    std::lock_guard lock(mutex);
-    auto found = sizes.upper_bound(static_cast<const char*>(address));
-    return found != sizes.begin() && (--found, address < found->first + found->second);
+// The card, the address and the size of each tensor in a graph's pool.
+inline std::vector<int64_t> blocks_in_pool(int64_t pool) {
+  std::lock_guard lock(blocks_mutex);
+  std::vector<int64_t> numbers;
+  for (Block* block : blocks) {
+    if (block->pool != pool || !block->charge) continue;
+    numbers.insert(numbers.end(), {block->index, reinterpret_cast<int64_t>(block->address), int64_t(block->host.nbytes())});
   }
-
-  void copy_data(void* to, const void* from, size_t nbytes) const override { default_copy_data(to, from, nbytes); }
-  bool record_event(void*, void*, c10::Stream) override { return true; }  // an unfinished copy holds its block
-  at::HostStats get_stats() override { return {}; }
-  void reset_accumulated_stats() override {}
-  void reset_peak_stats() override {}
-};
-inline auto& pinned = *new PinnedAllocator;
-
-inline c10::DataPtr PinnedAllocator::allocate(size_t nbytes) {
-  if (!nbytes) return {nullptr, c10::kCPU};
-  size_t size = c10::llvm::PowerOf2Ceil(nbytes);
-  if (!forked && std::none_of(usage, usage + kMaxCards, std::mem_fn(&Usage::contexts))) with_context(device_type);
-  std::unique_lock lock(mutex);
-  if (spare[size].empty()) {
-    if (total + size > limit) lock.unlock(), ask("refuse_pinning", {int64_t(size)});
-    total += size;
-    spare[size].push_back(std::memset(c10::alloc_cpu(size), 0, size));
-    sizes[static_cast<char*>(spare[size].back())] = size;
-  }
-  void* address = spare[size].back();
-  spare[size].pop_back();
-  auto recycle = [](void* block) {
-    if (forked) return;
-    std::lock_guard lock(pinned.mutex);
-    pinned.spare[pinned.sizes[static_cast<char*>(block)]].push_back(block);
-  };
-  return {address, address, recycle, c10::kCPU};
+  return numbers;
 }
 
 }  // namespace sim

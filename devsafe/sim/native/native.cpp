@@ -39,6 +39,13 @@ void define_helpers() {
   library.def("new_backend", &new_backend);
   library.def("export_to(Tensor bytes, int fd, int offset) -> ()", &export_to);
   library.def("import_from(int fd, int offset, int nbytes, int index, int card) -> Tensor", &import_from);
+  library.def("tensor_at(int address) -> Tensor?", &tensor_at);
+  library.def("blocks_in_pool(int pool) -> int[]", &blocks_in_pool);
+  library.def("replay(int graph) -> ()", [](int64_t graph) { reinterpret_cast<Graph*>(graph)->replay(); });
+  // These take a lazily conjugated or negated view as it is. By default torch would hand them a copy.
+  for (auto key : {DispatchKey::Conjugate, DispatchKey::Negative}) {
+    for (const char* name : {"host", "copy_on"}) library.impl(name, torch::dispatch(key, torch::CppFunction::makeFallthrough()));
+  }
 }
 
 // Older releases of torch leave it to the vendor to say what autograd does with an operator that has no formula.
@@ -116,6 +123,28 @@ int64_t sim_card(c10::StorageImpl* storage) {
 int64_t sim_export_offset(c10::StorageImpl* storage) {
   Block* block = block_of(*storage);
   return block ? block->export_offset : kForeign;
+}
+
+void sim_lend(c10::StorageImpl* storage, int fd, int64_t counter) {
+  std::lock_guard lock(blocks_mutex);
+  arena = fd;
+  Block* block = block_of(*storage);
+  is_on_loan(block);  // forgets the loans that have ended
+  block->loans.push_back(counter);
+}
+
+void sim_collect_parked() { collect_parked(); }
+
+void sim_empty_cache() {
+  std::lock_guard lock(blocks_mutex);
+  for (int index = 0; index < visible; ++index) cache.empty(index);
+}
+
+Graph* sim_begin_capture(int index, int64_t pool) { return new Graph(index, pool); }
+void sim_stop_capturing() { Graph::stop_capturing(); }
+void sim_take_back(Graph* graph) { graph->take_back(); }
+void sim_delete_graph(Graph* graph) {
+  if (!forked) delete graph;
 }
 
 void sim_await_copy(c10::StorageImpl* storage) {

@@ -6,7 +6,7 @@
 #include <ATen/SparseTensorImpl.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "memory.h"
+#include "launch.h"
 
 namespace sim {
 
@@ -22,6 +22,7 @@ class Relabeller {
     for (auto& [ours, host] : storages_) if (ours.is_alias_of(storage)) return host;
     Block* block = block_of(*storage.unsafeGetStorageImpl());
     if (block && block->home != current_key(block->index)) block->lent = true;
+    note_owner(storage);
     // Memory that came through DLPack or a storage slice has no block.
     c10::Storage host = block ? block->host
                               : c10::Storage(c10::Storage::use_byte_size_t(), storage.nbytes(), {storage.mutable_data(), c10::kCPU});
@@ -32,7 +33,7 @@ class Relabeller {
     for (auto& [ours, known] : storages_) if (known.is_alias_of(host)) return ours;
     auto ours = c10::make_storage_impl(c10::StorageImpl::use_byte_size_t(), host.nbytes(), label(host, device),
                                        &device_allocator, true, device);
-    return storages_.emplace_back(std::move(ours), host).first;
+    return note_owner(storages_.emplace_back(std::move(ours), host).first);
   }
 
   bool knows(const c10::Storage& host) const {
@@ -42,14 +43,23 @@ class Relabeller {
   // Each storage on the device, with its twin on the host.
   const auto& storages() const { return storages_; }
 
-  // A kernel may have grown a storage, as `out=` and `resize_` do.
-  void follow_resizes() {
+  // A kernel may have grown a storage, as `out=` and `resize_` do. `filled` says that it has written values there.
+  void follow_resizes(bool filled) {
     for (auto& [ours, host] : storages_) {
       if (ours.nbytes() == host.nbytes()) continue;
+      Block* old = block_of(*ours.unsafeGetStorageImpl());
+      c10::Storage grown = host;
+      if (old && old->region && old->export_offset == kPrivate) {  // the old block stays where a graph may know it
+        c10::DataPtr memory = host.set_data_ptr(pointer_into(old->region, old->address));
+        grown = c10::Storage(c10::Storage::use_byte_size_t(), host.nbytes(), std::move(memory), c10::GetCPUAllocator(), true);
+        host.set_nbytes(ours.nbytes());
+      }
+      reuse_freed(grown, ours.device().index(), filled || ours.nbytes());
       try {
-        ours.set_data_ptr_noswap(label(host, ours.device()));
-        ours.set_nbytes(host.nbytes());
-      } catch (...) {  // the card is full, and the old bytes have already moved
+        ours.set_data_ptr_noswap(label(grown, ours.device()));
+        ours.set_nbytes(grown.nbytes());
+        note_owner(ours);
+      } catch (...) {  // the card is full, and the old bytes may already have moved
         auto& pointer = ours.mutable_data_ptr();
         ours.set_data_ptr_noswap({host.mutable_data(), pointer.release_context(), &release, ours.device()});
         host.set_nbytes(ours.nbytes());
@@ -88,6 +98,14 @@ class Relabeller {
 
  private:
   c10::SmallVector<std::pair<c10::Storage, c10::Storage>, 6> storages_;
+
+  static const c10::Storage& note_owner(const c10::Storage& ours) {
+    Block* block = ours.data_ptr().cast_context<Block>(&release);
+    if (!block || block->owner) return ours;
+    std::lock_guard lock(blocks_mutex);
+    block->owner.emplace(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(ours.unsafeGetStorageImpl()));
+    return ours;
+  }
 
   at::Tensor twin(const at::Tensor& from, c10::Device side) {
     c10::DispatchKeySet keys(c10::computeDispatchKey(c10::kFloat, from.layout(), side));

@@ -9,6 +9,8 @@ from torch import Tensor
 # In the order of torch's ReduceOp.
 REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
 Reduction = tuple[int, float]  # a place in REDUCTIONS, and the factor of PREMUL_SUM
+# Until then, all_to_all_single with no sizes cut the elements evenly, whatever the first dimension was.
+_CHECKS_ROWS = torch.__version__ >= "2.14.0.dev0"
 _UNSUPPORTED = {torch.int16: "Short", torch.uint16: "UInt16"}
 
 
@@ -79,6 +81,8 @@ class Calls:
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, output_rows: list[int], input_rows: list[int]
     ) -> Call:
+        if not (output_rows or input_rows or _CHECKS_ROWS):
+            output, tensor = self._flat(output), self._flat(tensor)
         return self.all_to_all(self._split(output, output_rows), self._split(tensor, input_rows))
 
     def all_reduce(self, tensor: Tensor, reduction: Reduction) -> Call:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import typing_extensions
 from torch import Tensor
 
 from devsafe.sim.model.timeline import Stream
@@ -142,7 +143,8 @@ def _is_plumbing(file: str) -> bool:
     devsafe = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     if file.startswith((os.path.join(devsafe, ""), os.path.join(os.path.dirname(torch.__file__), ""))):
         return True
-    return os.path.dirname(file) == sysconfig.get_path("stdlib")
+    # torch's decorators come from these.
+    return os.path.dirname(file) == sysconfig.get_path("stdlib") or file == typing_extensions.__file__
 
 
 def _callers_line() -> str:

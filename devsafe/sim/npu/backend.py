@@ -255,8 +255,13 @@ class _Memory(_Part):
     def reset_accumulated_memory_stats(self, device: Device = None) -> None:
         torch.accelerator.reset_accumulated_memory_stats(device)
 
-    memory_reserved = memory_cached = memory_allocated
-    max_memory_reserved = max_memory_cached = max_memory_allocated
+    def memory_reserved(self, device: Device = None) -> int:
+        return self.memory_stats(device).get("reserved_bytes.all.current", 0)
+
+    def max_memory_reserved(self, device: Device = None) -> int:
+        return self.memory_stats(device).get("reserved_bytes.all.peak", 0)
+
+    memory_cached, max_memory_cached = memory_reserved, max_memory_reserved
     reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
 
     def memory_summary(self, device: Device = None, abbreviated: bool = False) -> str:
@@ -280,9 +285,10 @@ class _Memory(_Part):
         return "native"
 
     def empty_cache(self) -> None:
-        self._memory.collect()
+        self._memory.empty_cache()
 
-    ipc_collect = empty_cache
+    def ipc_collect(self) -> None:
+        self._memory.collect_exports()
 
 
 class _MixedPrecision:

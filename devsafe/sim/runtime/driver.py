@@ -18,21 +18,18 @@ from devsafe.sim.model.timeline import Clock, Stream, Timeline
 from devsafe.sim.runtime.device_checks import checked_operators
 
 
+class Figure(ctypes.Structure):
+    """An amount now, at its peak, and summed over all that was ever added."""
+
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("current", "peak", "allocated"))
+
+
 class Usage(ctypes.Structure):
     """What this process holds on one card."""
 
-    _fields_ = tuple(
-        (name, ctypes.c_int64)
-        for name in (
-            "bytes",
-            "peak",
-            "blocks",
-            "allocated_bytes",
-            "allocated_blocks",
-            "limit",
-            "contexts",
-            "peak_blocks",
-        )
+    _fields_ = (
+        *((name, Figure) for name in ("bytes", "blocks", "reserved", "segments")),
+        *((name, ctypes.c_int64) for name in ("limit", "contexts", "retries")),
     )
 
 
@@ -52,6 +49,13 @@ _SIGNATURES = {
     "sim_zero_segment": (None, _POINTER),
     "sim_card": (_LONG, _POINTER),
     "sim_export_offset": (_LONG, _POINTER),
+    "sim_lend": (None, _POINTER, _INT, _LONG),
+    "sim_collect_parked": (None,),
+    "sim_empty_cache": (None,),
+    "sim_begin_capture": (_POINTER, _INT, _LONG),
+    "sim_stop_capturing": (None,),
+    "sim_take_back": (None, _POINTER),
+    "sim_delete_graph": (None, _POINTER),
     "sim_await_copy": (None, _POINTER),
     "sim_tick": (_LONG,),
     "sim_follow": (None, _LONG, _INT, _POINTER),
@@ -89,7 +93,6 @@ class Driver:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.spec, self.backend = machine, machine.spec, machine.spec.backend
         self.cards: list[int] = []  # fixed when the runtime starts
-        self.reclaim: Callable[[], None] = lambda: None  # frees exports that no receiver holds any more
         # Lets other processes see what this one has written to their memory, up to a clock.
         self.reveal: Callable[[Clock], None] = lambda clock: None
         self.module: Any = None  # torch.cuda or its kin, once it is in place
@@ -199,16 +202,18 @@ class Driver:
     def usage(self, index: int) -> Usage:
         return self.native.sim_usage(index).contents
 
-    def out_of_memory(self, index: int, nbytes: int, attempt: int) -> None:
-        if attempt == 0:
-            return self.reclaim()
+    def out_of_memory(self, index: int, nbytes: int) -> None:
         self.failed_allocations[index] += 1
-        free = self.spec.memory - self.machine.used(self.cards[index])
+        usage, used = self.usage(index), self.machine.used(self.cards[index])
+        own = usage.reserved.current + usage.contexts * self.spec.context
+        others = (
+            f"Other processes hold {size_text(used - own)}, their caches included. " if used > own else ""
+        )
         raise torch.OutOfMemoryError(
             f"{self.backend.upper()} out of memory. Tried to allocate {size_text(nbytes)}. "
             f"{'NPU' if self.backend == 'npu' else 'GPU'} {index} has a total capacity of "
-            f"{size_text(self.spec.memory)} of which {size_text(max(free, 0))} is free. "
-            f"This process has {size_text(self.usage(index).bytes)} in use. (The card is simulated.)"
+            f"{size_text(self.spec.memory)} of which {size_text(max(self.spec.memory - used, 0))} is free. "
+            f"This process has {size_text(usage.reserved.current)} in use. {others}(The card is simulated.)"
         )
 
     def refuse_pinning(self, nbytes: int) -> None:
@@ -254,6 +259,10 @@ class Driver:
 
     def wait_device(self, index: int) -> None:
         self._wait(index, self.timeline.device_now(index))
+
+    def finish_device(self, index: int) -> None:
+        """As `wait_device`, for the simulator's own ends. The program has not waited, so it is not counted."""
+        self._finish(self.timeline.device_now(index))
 
     def wait_stream(self, index: int, stream: int) -> None:
         self._wait(index, self.timeline.now((index, stream)))

@@ -1,20 +1,23 @@
-"""The allocator's calls, by index. Nothing is cached, so reserved equals allocated."""
+"""The allocator's calls, by index. native/cache.h keeps the books."""
 
 from typing import Any
 
 import torch
 
-from devsafe.sim.runtime.driver import Driver, Usage
-
-_COUNTS = ("num_alloc_retries", "num_sync_all_streams", "num_device_alloc", "num_device_free")
+from devsafe.sim.runtime.driver import Driver, Figure, Usage
 
 
-def _figures(current: int = 0, peak: int = 0, allocated: int = 0) -> dict[str, int]:
-    return {"current": current, "peak": peak, "allocated": allocated, "freed": allocated - current}
+def _numbers(figure: Figure) -> dict[str, int]:
+    numbers = {"current": figure.current, "peak": figure.peak, "allocated": figure.allocated}
+    return numbers | {"freed": figure.allocated - figure.current}
 
 
-def _pools(figures: dict[str, int]) -> dict[str, dict[str, int]]:
-    return {"all": dict(figures), "small_pool": _figures(), "large_pool": dict(figures)}
+def _pools(figure: Figure) -> dict[str, dict[str, int]]:
+    return {"all": _numbers(figure), "small_pool": _numbers(Figure()), "large_pool": _numbers(figure)}
+
+
+def _figures(usage: Usage) -> list[Figure]:
+    return [usage.bytes, usage.blocks, usage.reserved, usage.segments]
 
 
 class Memory:
@@ -25,35 +28,39 @@ class Memory:
     def usage(self, index: int) -> Usage:
         if not self._driver.started:
             return Usage()
-        self._driver.reclaim()
         return self._driver.usage(self._driver.index(index))
 
     def stats(self, index: int) -> dict[str, Any]:
         usage = self.usage(index)
-        stats: dict[str, Any] = dict.fromkeys(_COUNTS, 0)
-        stats["num_ooms"] = self._driver.failed_allocations[index]
-        for name in ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes"):
-            stats[name] = _pools(_figures(usage.bytes, usage.peak, usage.allocated_bytes))
-        for name in ("allocation", "segment", "active"):
-            stats[name] = _pools(_figures(usage.blocks, usage.peak_blocks, usage.allocated_blocks))
-        for name in ("inactive_split", "inactive_split_bytes"):
-            stats[name] = _pools(_figures())
-        stats.update(oversize_allocations=_figures(), oversize_segments=_figures(), max_split_size=-1)
-        return stats
+        figures = dict.fromkeys(("allocated_bytes", "active_bytes", "requested_bytes"), usage.bytes)
+        figures |= dict.fromkeys(("allocation", "active"), usage.blocks)
+        figures |= dict.fromkeys(("inactive_split", "inactive_split_bytes"), Figure())
+        figures |= {"reserved_bytes": usage.reserved, "segment": usage.segments}
+        return {
+            **{name: _pools(figure) for name, figure in figures.items()},
+            "num_alloc_retries": usage.retries,
+            "num_ooms": self._driver.failed_allocations[index],
+            "num_sync_all_streams": 0,
+            "num_device_alloc": usage.segments.allocated,
+            "num_device_free": usage.segments.allocated - usage.segments.current,
+            "oversize_allocations": _numbers(Figure()),
+            "oversize_segments": _numbers(Figure()),
+            "max_split_size": -1,
+        }
 
     def reset_peak(self, index: int) -> None:
-        usage = self.usage(index)
-        usage.peak, usage.peak_blocks = usage.bytes, usage.blocks
+        for figure in _figures(self.usage(index)):
+            figure.peak = figure.current
 
     def reset_accumulated(self, index: int) -> None:
         usage = self.usage(index)
-        usage.allocated_bytes, usage.allocated_blocks = usage.bytes, usage.blocks
-        self._driver.failed_allocations[index] = 0
+        for figure in _figures(usage):
+            figure.allocated = figure.current
+        usage.retries = self._driver.failed_allocations[index] = 0
 
     def free_and_total(self, index: int) -> tuple[int, int]:
         driver, index = self._driver, self._driver.index(index)
         driver.make_context(index)
-        driver.reclaim()
         return driver.spec.memory - driver.machine.used(driver.cards[index]), driver.spec.memory
 
     def set_fraction(self, fraction: float, index: int) -> None:
@@ -62,8 +69,13 @@ class Memory:
     def fraction(self, index: int) -> float:
         return min(1.0, self._driver.usage(self._driver.index(index)).limit / self._driver.spec.memory)
 
-    def collect(self) -> None:
-        self._driver.reclaim()
+    def empty_cache(self) -> None:
+        if self._driver.started:
+            self._driver.native.sim_empty_cache()
+
+    def collect_exports(self) -> None:
+        if self._driver.started:
+            self._driver.native.sim_collect_parked()
 
     def allocate(self, nbytes: int, stream: int) -> int:
         storage = torch.UntypedStorage(nbytes, device=self._driver.backend)

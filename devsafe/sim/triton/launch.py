@@ -118,6 +118,8 @@ def _launch(driver: Driver, kernel: Any, grid: Any, args: Any, kwargs: dict[str,
         finally:
             traffic.swap()
         read, written = _used(driver, traffic, tensors)
+    if not read and not written:
+        return
     listed = [tensor.untyped_storage() for tensor in read + written]
     slots = [listed.index(storage) for storage in storages]
     _thread.trial = call, traffic, traffic.digest()
@@ -211,7 +213,8 @@ def _operator(
 
 
 def _storage_at(address: int) -> torch.UntypedStorage | None:
-    return None
+    tensor = torch.ops.devsafe_sim.tensor_at(address) if address < 2**63 else None
+    return None if tensor is None else tensor.untyped_storage()
 
 
 def _used(driver: Driver, traffic: Traffic, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -1,5 +1,7 @@
 """Which calls give a process a context on a card, which takes memory there until the process ends."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 
 from devsafe._tools.verify.checks import check, expect
@@ -51,3 +53,21 @@ def working_on_another_card_leaves_the_first_alone(rig: Rig) -> None:
     with peer() as other:
         statement = "torch.ones(1, device='cuda:1').add(1).item()"
         expect("the cards with a context", other.call(_contexts_after, statement), [1])
+
+
+def _wait_in_a_thread(selects: bool) -> None:
+    torch.cuda.set_device(1)
+    event = torch.cuda.current_stream().record_event()
+    with ThreadPoolExecutor(1) as thread:
+        if selects:
+            thread.submit(torch.cuda.set_device, 1).result()
+        thread.submit(event.synchronize).result()
+
+
+@check(("at once", "after set_device"), backends=("cuda",), cards=2)
+def a_new_thread_waits_on_the_first_card(rig: Rig, when: str) -> None:
+    """A wait for an event in a new thread makes a context on card 0, unless the thread has selected a card."""
+    with peer() as other:
+        other.call(_wait_in_a_thread, when != "at once")
+        expected = [0, 1] if when == "at once" else [1]
+        expect("the cards with a context", other.call(_contexts_after, "pass"), expected)

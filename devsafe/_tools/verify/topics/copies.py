@@ -2,7 +2,7 @@
 
 import torch
 
-from devsafe._tools.verify.checks import WITH_STREAMS, check, expect
+from devsafe._tools.verify.checks import CUDA_LIKE, WITH_STREAMS, check, expect
 from devsafe._tools.verify.rig import Rig
 from devsafe._tools.verify.topics.mixing import operands
 
@@ -14,6 +14,11 @@ WAITS = (
     "card[mask]",
     "card[index]",
     "card.unique()",
+    "torch.linalg.eigh(card.diag())",
+    "torch.linalg.eigvals(card.diag())",
+    "torch.linalg.svd(card.diag())",
+    "torch.normal(card, card)",
+    "card.clone().bernoulli_(host / 2)",
 )
 DOES_NOT_WAIT = (
     "card + 1",
@@ -22,6 +27,7 @@ DOES_NOT_WAIT = (
     "card.multinomial(1)",
     "functional.one_hot(card_index, 3)",
     "card[:0].cpu()",
+    "card.repeat_interleave(torch.ones_like(card, dtype=torch.int64), output_size=3)",
     "host.to(card.device, non_blocking=True)",
 )
 
@@ -156,3 +162,15 @@ def a_kernel_on_another_stream_does_not_wait_for_an_upload(rig: Rig) -> None:
     expect("the sum without a wait", target.sum().item(), 0)
     rig.api.current_stream().wait_stream(side)
     expect("the sum after wait_stream", target.sum().item(), 16)
+
+
+@check(("conj", "_neg_view"), backends=CUDA_LIKE)
+def a_copy_reaches_a_lazy_view(rig: Rig, method: str) -> None:
+    """A copy into a conjugated or negated view writes to its memory, in either direction."""
+    values = torch.tensor([1 + 2j, 3 + 4j])
+    for non_blocking in (False, True):
+        on_card = getattr(torch.zeros_like(values, device=rig.card), method)()
+        on_host = getattr(torch.zeros_like(values).pin_memory(), method)()
+        on_host.copy_(on_card.copy_(values.pin_memory(), non_blocking), non_blocking)
+        rig.wait()
+        expect("both views", [on_card.cpu().equal(values), on_host.equal(values)], [True, True])

@@ -13,6 +13,11 @@ from devsafe._tools.verify.rig import Rig
 # What a receiver is told where it may not take a descriptor from the sender, as in many containers.
 _REFUSAL = "pidfd_getfd"
 _REFUSED = "the import is refused, as under --platform container"
+_OCCASIONS = (
+    "torch.cuda.ipc_collect()",
+    "torch.empty(2**28, dtype=torch.uint8, device='cuda')",
+    "others.clear()",
+)
 
 
 def _pickled(tensor: torch.Tensor) -> bytes:
@@ -45,6 +50,37 @@ def processes_share_memory_by_handle(rig: Rig) -> str | None:
         return _REFUSED
     expect("what arrived", arrived, [1] * 4)
     expect("the sender's tensor after the receiver's write", tensor.tolist(), [2] * 4)
+    return None
+
+
+def _open_and_drop(pickled: bytes) -> bool:
+    try:
+        pickle.loads(pickled)
+    except RuntimeError as error:
+        if _REFUSAL not in str(error):
+            raise
+        return False
+    return True
+
+
+@check(_OCCASIONS, backends=("cuda",), platforms=("linux",))
+def an_export_that_was_dropped_early_is_parked(rig: Rig, occasion: str) -> str | None:
+    """An export dropped before its receiver lets go stays until `ipc_collect()`, a cache miss or another's drop."""
+    nbytes = 2**25
+    others = [torch.ones(4, device=rig.card)]
+    rig.api.ipc_collect()
+    before = rig.api.memory_allocated(0)
+    with peer() as receiver:
+        for pickled in (
+            _pickled(others[0]),
+            _pickled(torch.ones(nbytes, dtype=torch.uint8, device=rig.card)),
+        ):
+            if not receiver.call(_open_and_drop, pickled):
+                return _REFUSED
+    rig.api.empty_cache()
+    expect("the bytes held after the receiver has let go", rig.api.memory_allocated(0) - before, nbytes)
+    exec(occasion, {"torch": torch, "others": others})
+    expect("they are freed", rig.api.memory_allocated(0) <= before, True)
     return None
 
 

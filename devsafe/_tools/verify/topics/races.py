@@ -64,6 +64,32 @@ def freed_memory_is_reused_under_another_stream(rig: Rig, how: str) -> None:
     expect("the new tensors", torch.stack(successors).unique().tolist(), [2])
 
 
+@check(
+    (
+        "torch.arange(2.0, size + 2, device=card)",
+        "torch.full((size,), 2.0, out=empty)",
+        "empty.resize_(size).fill_(2)",
+    ),
+    backends=WITH_STREAMS,
+)
+def a_resize_takes_freed_memory_too(rig: Rig, expression: str) -> None:
+    """A tensor that gets its memory from a resize takes freed memory like any other."""
+
+    def make() -> torch.Tensor:
+        empty = torch.empty(0, device=rig.card)
+        return eval(expression, {"torch": torch, "size": _SIZE, "card": rig.card, "empty": empty})
+
+    make()  # Loading a kernel for the first time waits.
+    side, (source, target) = rig.api.Stream(), _filled(rig, 1.0, 0.0)
+    with rig.api.stream(side):
+        rig.stall()
+        target.copy_(source)
+    del source
+    successors = [make() for _ in range(16)]
+    rig.wait()
+    expect("what was read", target[0].item(), successors[0][0].item())
+
+
 @check(backends=("cuda",))
 def streams_come_from_a_pool(rig: Rig) -> None:
     """Stream() hands out the same 32 streams in turn."""
