@@ -18,7 +18,7 @@ FINDINGS = catalogue()
 SCRIPTS = {name: ROOT / "data" / finding["script"] for name, finding in FINDINGS.items()}
 DID_NOT_STRIKE, NO_VERDICT, STRUCK = 0, 1, 3
 
-# Importing a package takes most of a script's time, so its scripts share a process.
+# Imports take most of a script's time, so scripts share a process unless they need different tensordicts.
 IN_TURN = """
 import runpy, sys, torch
 
@@ -31,24 +31,31 @@ for script in sys.argv[1:]:
 """
 
 
-def simulate(package, version, *arguments, devices=2, status=0):
-    folders = [str(lab.release_folder(release)) for release in stand_ins(package, version)]
+def simulate(releases, *arguments, devices=2, status=0):
+    folders = [str(lab.release_folder(release)) for release in releases]
     env = {**OFFLINE, **LOOPBACK, "PYTHONPATH": os.pathsep.join([*folders, environment()["PYTHONPATH"]])}
     machine = ["-m", "devsafe", "sim", "--devices", devices, "--", sys.executable]
     return run(*machine, *arguments, env=env, status=status, timeout=600)
 
 
+def group_of(name):
+    package = FINDINGS[name]["package"]
+    return package if package in ("torchrl", "tensordict") else "others"
+
+
 @functools.cache
-def outputs(package, version):
-    names = [name for name, finding in FINDINGS.items() if finding["package"] == package]
-    printed = simulate(package, version, "-c", IN_TURN, *map(SCRIPTS.get, names)).stdout
+def outputs(group):
+    names, releases = [name for name in FINDINGS if group_of(name) == group], []
+    for name in names:
+        releases += stand_ins(FINDINGS[name]["package"], FINDINGS[name]["checked"][-1])
+    printed = simulate(releases, "-c", IN_TURN, *map(SCRIPTS.get, names)).stdout
     return dict(zip(names, printed.split("\f")[:-1], strict=True))
 
 
 @pytest.mark.parametrize("name", FINDINGS)
 def test_the_control_passes_and_the_bug_strikes(name):
     package, version = FINDINGS[name]["package"], FINDINGS[name]["checked"][-1]
-    output = outputs(package, version)[name]
+    output = outputs(group_of(name))[name]
     assert f"{package} {version}, torch " in output
     control, trial = re.findall(r"^(?:control|trial): got (.*); wanted (.*)$", output, re.MULTILINE)
     assert control[0] == control[1] and trial[0] != trial[1]
@@ -56,12 +63,12 @@ def test_the_control_passes_and_the_bug_strikes(name):
 
 
 def test_a_release_without_the_bug_is_cleared():
-    done = simulate("verl", "0.9.0", SCRIPTS["verl-shards"], devices=1, status=DID_NOT_STRIKE)
+    done = simulate(stand_ins("verl", "0.9.0"), SCRIPTS["verl-shards"], devices=1, status=DID_NOT_STRIKE)
     assert done.stdout.endswith("The bug did not strike.\n")
 
 
 def test_too_few_gpus_give_no_verdict():
-    done = simulate("tensordict", "0.16.2", SCRIPTS["tensordict-to"], devices=1, status=NO_VERDICT)
+    done = simulate([], SCRIPTS["tensordict-to"], devices=1, status=NO_VERDICT)
     assert "needs two CUDA GPUs, and torch finds 1" in done.stderr and not done.stdout
 
 
