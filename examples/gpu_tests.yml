@@ -6,6 +6,8 @@ on: [push, pull_request]
 
 permissions:
   contents: read
+  security-events: write # to upload the findings
+  actions: read # the upload needs it in a private repository
 
 jobs:
   simulated:
@@ -19,5 +21,13 @@ jobs:
         run: pip install --no-cache-dir . pytest "devsafe @ git+$DEVSAFE_URL"
         env:
           DEVSAFE_URL: ${{ vars.DEVSAFE_URL }}
-      - name: Test on two cards, and fail a test that misuses one
-        run: pytest --devsafe-sim=cuda:2 --devsafe-check
+      # To begin with today's findings, run this once with --write-baseline devsafe-baseline.json, commit that file,
+      # and set baseline = "devsafe-baseline.json" under [tool.devsafe] in pyproject.toml.
+      - name: Test on two simulated GPUs, and fail on a misuse of one
+        run: devsafe check --devices 2 --sarif devsafe.sarif -- pytest
+      - name: Show the findings beside their lines
+        if: ${{ !cancelled() && hashFiles('devsafe.sarif') != '' }}
+        uses: github/codeql-action/upload-sarif@v4
+        with:
+          sarif_file: devsafe.sarif
+          category: devsafe

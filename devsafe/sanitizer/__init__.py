@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from devsafe.sanitizer._library import TRIAL_VARIABLE
 from devsafe.sanitizer.report import _journal, _silence
 from devsafe.sanitizer.report._findings import Finding, Report, SanitizerError, Site
+from devsafe.sanitizer.report._settings import Settings
 
 __all__ = ["Finding", "Report", "SanitizerError", "Site", "current_check", "join", "sanitize"]
 
@@ -22,7 +23,7 @@ def sanitize(*, raises: bool = True, ignore: str | Iterable[str] = ()) -> Iterat
     ignore: findings to silence, each as "RULE", "RULE:FILE" or "RULE:FILE:LINE".
     """
     report = Report()
-    with _checking(ignore, keeps_asserted=not raises) as journal:
+    with _checking(Settings(_silence.patterns(ignore), keeps_asserted=not raises)) as journal:
         from devsafe.sanitizer.hooks._outcomes import show
 
         try:
@@ -71,14 +72,14 @@ def join(check: str) -> contextlib.ExitStack:
 
 
 @contextlib.contextmanager
-def _checking(ignore: str | Iterable[str], keeps_asserted: bool = False) -> Iterator[_journal.Journal]:
+def _checking(settings: Settings) -> Iterator[_journal.Journal]:
     # First and alone: under `devsafe check`, this import runs _join.
     import torch  # noqa: F401
 
     from devsafe.sanitizer.hooks._watch import watching
 
     with (
-        _journal.new_journal(os.environ, _silence.patterns(ignore), keeps_asserted) as journal,
+        _journal.new_journal(os.environ, settings) as journal,
         watching(journal),
     ):
         yield journal

@@ -4,7 +4,6 @@ What needs torch is imported inside functions. The sanitizer starts without torc
 `import torch` may be the very one that starts it.
 """
 
-import os
 from typing import TYPE_CHECKING
 
 from devsafe._core._errors import DeviceResolutionError, DevsafeError
@@ -13,9 +12,7 @@ from devsafe._ipc import TRIAL_VARIABLE
 if TYPE_CHECKING:
     import torch
 
-    from devsafe._core.placement._resolve import DeviceChoice
-
-__all__ = ["TRIAL_VARIABLE", "DeviceResolutionError", "DevsafeError"]
+__all__ = ["TRIAL_VARIABLE", "DevsafeError"]
 
 
 def device_id(device: str) -> str | None:
@@ -34,44 +31,27 @@ def why_ipc_fails(device: "torch.device") -> str | None:
     return verdict.reason
 
 
-def ray_ids() -> list[str] | None:
-    """The devices that Ray gave this worker. None if Ray does not decide them."""
-    from devsafe._core.placement import _hardware, _ray
+def own_devices() -> tuple[list[str], str] | None:
+    """The GPUs that Ray or a launcher gave this process, and why. None if neither has spoken."""
+    from devsafe._core.placement import _owned
 
     try:
-        return _ray.assigned_ids(_hardware.backend())
-    except DeviceResolutionError:  # a task that was given none, and whose mask has changed
-        return []
+        choices = _owned.own_devices()
+    except DeviceResolutionError:  # More ranks than GPUs, say: none has one of its own.
+        choices = []
+    if choices is None:
+        return None
+    choices = [choice for choice in choices if choice.device.type != "cpu"]
+    return [str(choice.device) for choice in choices], " ".join(choice.reason for choice in choices)
 
 
-def launcher() -> str | None:
-    """The variable that gives this process its local rank."""
-    from devsafe._core.placement._job import rank_variable
+def default_index(rank: int, size: int) -> int | None:
+    """What `resolve_device` gives a rank of which nothing else is known. None if the ranks outnumber the GPUs."""
+    import torch
 
-    return rank_variable(os.environ)
+    from devsafe._core.placement._resolve import explain_device
 
-
-def is_bound_by_slurm() -> bool:
-    """Whether each Slurm task sees only GPUs of its own."""
-    from devsafe._core.placement._slurm import binding
-
-    term = binding(os.environ)
-    return term is not None and "closest" not in term
-
-
-def explain_device(ray_ids: list[str] | None = None) -> "DeviceChoice":
-    from devsafe._core.placement import _resolve
-
-    return _resolve.explain_device(ray_ids=ray_ids)
-
-
-def launchers_choice(variable: str, count: int) -> "DeviceChoice":
-    """What `resolve_device` answers. Where it refuses, as in a rank's child, the GPU of the local rank alone."""
-    from devsafe._core.placement import _resolve
-
-    try:
-        return _resolve.explain_device()
-    except DeviceResolutionError:
-        value = os.environ[variable]
-        device = _resolve.explain_device(env={variable: value}, physical_count=count).device
-        return _resolve.DeviceChoice(device, f"It has {variable}={value}.")
+    count = torch.accelerator.device_count()
+    if size > count:
+        return None
+    return explain_device(env={"RANK": str(rank), "WORLD_SIZE": str(size)}, physical_count=count).device.index

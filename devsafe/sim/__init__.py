@@ -28,16 +28,19 @@ def install(
     memory: int | str = "16GiB",
     platform: str = "linux",
     peer_access: bool = True,
-    late: float = 1.0,
+    late: float | None = None,
     seed: int = 0,
     context: int | str = 0,
 ) -> None:
     """Give this process, and those that it starts, `devices` simulated cards with `memory` each.
 
     `platform` decides how IPC behaves. `late` is the share of copies and kernels that finish only when they
-    are waited for; `seed` picks which. `context` is the memory that a process takes on each card that it uses.
+    are waited for: all, unless `devsafe sim` or `devsafe check` has said otherwise. `seed` picks which.
+    `context` is the memory that a process takes on each card that it uses.
     A process has one machine: calling again with the same arguments does nothing.
     """
+    if late is None:
+        late = _driver.spec.late if _driver else 1.0
     spec = Spec.of(backend, devices, memory, platform, peer_access, late, seed, context)
     if _driver is None:
         inherited = Machine.inherited(os.environ)

@@ -1,5 +1,6 @@
 """Each rule on ordering and devices: a program that breaks it, and a near miss."""
 
+import contextlib
 import copy
 import inspect
 import io
@@ -343,11 +344,12 @@ def test_mixed_devices_name_the_line_that_made_the_stray_tensor():
     assert "sub got a cpu tensor (float32 (4,)) among tensors on cuda:0" in caught.value.__notes__[0]
 
 
-def test_mixed_cards_blame_the_one_that_is_not_current(two_cards):
+def test_mixed_gpus_name_where_each_side_arrived(two_cards):
     with sanitize(raises=False) as report, pytest.raises(RuntimeError):
-        made, stray = line(), torch.ones(2, device="cuda:1")
-        stray + torch.ones(2, device="cuda:0")
-    assert lines(report.findings[0]) == [made + 1, made]
+        made, first = line(), torch.ones(2, device="cuda:1")
+        second = torch.ones(2, device="cuda:0")
+        first * 2 + second
+    assert lines(report.findings[0]) == [made + 2, made, made + 1]
 
 
 def test_what_torch_allows_or_refuses_for_another_reason_is_not_mixed():
@@ -373,6 +375,80 @@ def test_a_rank_allocating_on_another_card(two_cards, monkeypatch, tmp_path):
     assert rules(safetensors.torch.load_file, file, "cuda") == set()
 
 
+def advice(program):
+    with sanitize(raises=False) as report:
+        program()
+    torch.cuda.set_device(0)
+    return report.findings[0].fix
+
+
+def test_the_advice_on_a_wrong_gpu_is_never_what_the_program_has_done(two_cards, monkeypatch):
+    def allocate(device="cuda"):
+        torch.ones(2, device=device)
+
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    torch.cuda.set_device(0)
+    assert 'call set_device("cuda:1").' in advice(allocate)
+    assert "set_device" not in advice(lambda: [torch.cuda.set_device(1), allocate("cuda:0")])
+    assert "start of this thread" in advice(lambda: [torch.cuda.set_device(1), in_thread(allocate)])
+    assert "selected GPU 0" in advice(lambda: [torch.cuda.set_device(0), allocate()])
+    assert rules(in_thread, lambda: [torch.cuda.set_device("cuda:1"), allocate()]) == set()
+
+
+@pytest.mark.parametrize(
+    ("early", "reversed_", "flaw"),
+    [(False, False, None), (True, False, "earlier work"), (False, True, "holds back")],
+)
+def test_a_stream_race_names_both_streams_both_lines_and_the_wait_that_missed(early, reversed_, flaw):
+    main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+    with sanitize(raises=False) as report:
+        if early:
+            side.wait_stream(main)
+        written, x = line(), torch.ones(4, device="cuda")
+        if reversed_:
+            main.wait_stream(side)
+        with torch.cuda.stream(side):
+            x * 2
+    (finding,) = report.findings
+    assert finding.fix == (
+        f"after test_sanitizer.py:{written} and before test_sanitizer.py:{written + 4}, "
+        f"make stream {side.stream_id} of cuda:0 wait for the default stream of cuda:0."
+    )
+    assert [flaw in site.role for site in finding.sites[2:]] == ([True] if flaw else [])
+
+
+def test_copying_a_tensor_onto_itself_is_no_write():
+    def program(view):
+        x = torch.ones(2, 2, device="cuda")
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x.sum()
+        x[0].copy_(view(x))
+
+    assert rules(program, lambda x: x.detach()[0]) == set()
+    assert rules(program, lambda x: x[1]) == {"stream-race"}
+
+
+def test_a_read_that_raises_is_still_a_read():
+    def program(read):
+        host = torch.full((2,), 9, device="cuda").to("cpu", non_blocking=True)
+        with contextlib.suppress(IndexError, RuntimeError):
+            read(host)
+
+    assert rules(program, lambda host: torch.ones(0)[host]) == {"unwaited-read"}
+    assert rules(program, lambda host: host.view(3)) == set()
+
+
+def test_work_that_cannot_be_checked_is_listed_with_its_line():
+    with sanitize() as report:
+        start, x = line(), torch.ones(2, device="cuda")
+        x.__dlpack__()
+        x.to_sparse() * 2
+        x.cpu().to_sparse() * 2
+    assert [site.line for site in report.unseen] == [start + 1, start + 2]
+    assert "x.__dlpack__()" in str(report)
+
+
 def test_a_finding_ends_the_block_in_an_error():
     with pytest.raises(SanitizerError, match=r"unwaited-read(.|\n)*download\(\).sum\(\)"), sanitize():
         download().sum()
@@ -382,7 +458,11 @@ def test_silenced_findings_are_counted_and_raise_nothing():
     with sanitize(ignore=f"unwaited-read:test_sanitizer.py:{line() + 1}") as report:
         download().sum()
         download().mean()  # devsafe: ignore[unwaited-read]
-    assert (report.findings, len(report.silenced)) == ([], 2)
+        torch.add(
+            download(),
+            1,
+        )  # devsafe: ignore[unwaited-read]
+    assert (report.findings, len(report.silenced)) == ([], 3)
 
 
 def test_an_inner_block_keeps_its_findings_and_shares_its_waits():

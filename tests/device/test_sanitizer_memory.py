@@ -119,6 +119,25 @@ def test_autograd_orders_branches_on_several_streams_and_their_hooks(reentrant):
     assert rules(program) == set()
 
 
+@pytest.mark.parametrize("records", [False, True])
+def test_an_activation_that_backward_onloads_on_a_side_stream(records):
+    def program():
+        main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+
+        def unpack(stored):
+            with torch.cuda.stream(side):
+                activation = stored.to("cuda", non_blocking=True)
+            main.wait_stream(side)
+            if records:
+                activation.record_stream(main)
+            return activation
+
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().cpu().pin_memory(), unpack):
+            leaf().sin().sin().sum().backward()
+
+    assert rules(program) == (set() if records else {"early-free"})
+
+
 def record_unseen(x, side):
     with no_dispatch():
         x.record_stream(side)

@@ -19,7 +19,9 @@ with join_ray(env={"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}):
 
 def checked(machine, *command, env=None):
     """The command's output. A failed assertion or a finding of the sanitizer fails the test."""
-    return run("-m", "devsafe", "check", *machine.split(), "--", sys.executable, *command, env=env).stdout
+    return run(
+        "-m", "devsafe", "check", "--late=1", *machine.split(), "--", sys.executable, *command, env=env
+    ).stdout
 
 
 def test_the_asynchronous_job_resumes_from_an_older_checkpoint_and_its_worker_follows():

@@ -29,9 +29,9 @@ LISTEN = [sys.executable, "-c", LISTENER]
 NAMES = "HUP INT QUIT ABRT USR1 USR2 ALRM CONT URG XCPU VTALRM PROF WINCH IO PWR RTMIN RTMAX"
 
 
-@pytest.fixture(params=["sim", "check"])
+@pytest.fixture(params=["sim", "check --allow-empty"])
 def devsafe(request):
-    return [sys.executable, "-m", "devsafe", request.param, "--devices", "1", "--"]
+    return [sys.executable, "-m", "devsafe", *request.param.split(), "--devices", "1", "--"]
 
 
 @contextlib.contextmanager

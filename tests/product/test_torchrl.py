@@ -8,7 +8,7 @@ from tests.processes import run
 def drive(program, folder, machine=None):
     command = ["-m", "tests.product.collectors", program]
     if machine:
-        command = ["-m", "devsafe", "check", *machine.split(), "--", sys.executable, *command]
+        command = ["-m", "devsafe", "check", "--late=1", *machine.split(), "--", sys.executable, *command]
     run(*command, env={"DEVSAFE_SHM_DIR": str(folder)}, timeout=120)
 
 

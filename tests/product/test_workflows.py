@@ -1,8 +1,10 @@
 """What can be tried of the GitHub workflows without GitHub."""
 
+import json
 import re
 import shlex
 import subprocess
+import sys
 
 import yaml
 
@@ -28,8 +30,11 @@ def commands(path):
 
 def test_the_copyable_workflow_runs_another_projects_gpu_tests(tmp_path):
     (tmp_path / "test_theirs.py").write_text(THEIR_TESTS)
-    out = run("-m", *shlex.split(commands("examples/gpu_tests.yml")[-1]), cwd=tmp_path, status=1).stdout
-    assert "unwaited-read" in out and "1 failed, 1 passed" in out
+    command = commands("examples/gpu_tests.yml")[-1].replace("-- pytest", f"-- {sys.executable} -m pytest")
+    assert "2 passed" in run("-m", *shlex.split(command), cwd=tmp_path, status=1).stdout
+    upload = yaml.safe_load((ROOT / "examples/gpu_tests.yml").read_text())["jobs"]["simulated"]["steps"][-1]
+    (result,) = json.loads((tmp_path / upload["with"]["sarif_file"]).read_text())["runs"][0]["results"]
+    assert result["ruleId"] == "unwaited-read"
 
 
 def test_our_workflow_names_targets_that_exist():

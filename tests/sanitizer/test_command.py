@@ -2,12 +2,12 @@
 
 import json
 import sys
-import textwrap
 
 import pytest
 
 from tests.processes import run, run_script
 from tests.sanitizer.checking import check, where
+from tests.stacks.running import TRITON, with_releases
 
 BACKEND = """
     import torch
@@ -53,14 +53,111 @@ def test_without_a_finding_the_status_and_the_output_are_the_commands(tmp_path):
     assert json.loads((tmp_path / "report.json").read_text())["findings"] == []
 
 
-def test_a_command_that_never_imports_torch_is_not_called_clean(tmp_path):
-    text = check(tmp_path, "pass", status=0, fresh=True)["text"]
+@pytest.mark.parametrize(("options", "status"), [("--devices 1", 5), ("--devices 1 --allow-empty", 0)])
+def test_a_command_that_never_imports_torch_is_not_called_clean(tmp_path, options, status):
+    text = check(tmp_path, "pass", options, status=status, fresh=True)["text"]
     assert "nothing was checked" in text and "no findings" not in text
+
+
+@pytest.mark.parametrize(("command_status", "status"), [(0, 5), (3, 3)])
+def test_a_command_that_uses_no_gpu_does_not_succeed(tmp_path, command_status, status):
+    source = f"import torch; torch.ones(2).sum(); raise SystemExit({command_status})"
+    assert "nothing to check" in check(tmp_path, source, status=status, command_status=command_status)["text"]
+
+
+def test_a_gpu_that_was_used_under_an_inner_check_or_install_counts(tmp_path):
+    source = """
+        import devsafe, torch
+        devsafe.sim.install()
+        with devsafe.sanitizer.sanitize():
+            torch.ones(2, device="cuda")
+    """
+    assert check(tmp_path, source, status=0)["processes_on_cards"] == 1
+
+
+TWO_FAULTS = """
+    import torch
+    model, host = torch.nn.Embedding(9, 2).cuda(), torch.arange(4).pin_memory()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tokens = host.to("cuda", non_blocking=True)
+    model(tokens).sum().to("cpu", non_blocking=True).item()
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "command_status", "rules"),
+    [("", 0, ["stream-race", "unwaited-read"]), ("--late 1", 1, ["stream-race"])],
+)
+def test_one_run_gives_every_finding_and_a_race_counts_if_its_loser_raises(
+    tmp_path, options, command_status, rules
+):
+    report = check(tmp_path, TWO_FAULTS, f"--devices 1 {options}", command_status=command_status)
+    assert [finding["rule"] for finding in report["findings"]] == rules
+
+
+FRAMEWORKS = """
+    import sys, torch, torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+    sys.path.append("packages")
+    import outer
+
+    dist.init_process_group("fake", rank=2, world_size=3, store=FakeStore())
+    torch.cuda.set_device(0)
+    outer.step(fully_shard(torch.nn.Linear(4, 8).cuda(), mesh=init_device_mesh("cuda", (3,))))
+"""
+
+
+def test_a_finding_names_each_frameworks_line_and_following_its_advice_ends_it(tmp_path):
+    (tmp_path / "packages/inner-1.dist-info").mkdir(parents=True)
+    (tmp_path / "packages/outer.py").write_text(
+        "import inner\n\ndef step(model):\n    inner.offload(model)\n"
+    )
+    inner = tmp_path / "packages/inner.py"
+    inner.write_text('def offload(model):\n    model.to("cpu", non_blocking=True)\n')
+    finding = check(tmp_path, FRAMEWORKS, cwd=tmp_path)["findings"][0]
+    for site in finding["sites"]:
+        assert site["calls"][:2] == ["outer.py:4", "inner.py:2"] and site["calls"][2].startswith("torch/")
+        assert site["inside"] == "inner.py:2"
+    assert "inner.py:2 with non_blocking=False" in finding["fix"] and "synchronize" not in finding["fix"]
+    inner.write_text(inner.read_text().replace("True", "False"))
+    check(tmp_path, FRAMEWORKS, cwd=tmp_path, status=0)
+
+
+def test_a_triton_launch_is_checked_or_else_listed(tmp_path):
+    source = """
+        import torch, triton, triton.language as tl
+        from torch.utils._python_dispatch import _disable_current_modes
+        from devsafe.sanitizer import sanitize
+
+        @triton.jit
+        def fill(target):
+            tl.store(target + tl.arange(0, 4), 1.0)
+
+        x = torch.zeros(4, device="cuda")
+        with sanitize(raises=False) as seen:
+            fill[(1,)](x)
+            with torch.cuda.stream(torch.cuda.Stream()):
+                x.sum()
+        assert seen.rules == {"stream-race"} and not seen.unseen, seen
+        with sanitize() as unseen, _disable_current_modes():  # On a GPU, a launch is no operator either.
+            fill[(1,)](x)
+        print(unseen)
+    """
+    output = run_script(tmp_path, source, sim="--devices 1", env=with_releases(TRITON), fresh=True).stdout
+    assert "could not check" in output and "the Triton kernel fill: " in output and "script.py:17" in output
 
 
 @pytest.mark.parametrize(
     ("option", "complaint"),
-    [("--ignore=races", "Cannot ignore 'races'"), ("--json=no/such.json", "Cannot write")],
+    [
+        ("--ignore=races", "Cannot ignore 'races'"),
+        ("--json=no/such.json", "Cannot write"),
+        ("--sarif=.", "Give --sarif"),
+        ("--write-baseline=no/such.json", "Give --write-baseline"),
+        ("--baseline=none.json", "--write-baseline none.json"),
+    ],
 )
 def test_a_bad_option_stops_the_command_from_starting(tmp_path, option, complaint):
     done = run(
@@ -103,37 +200,3 @@ def test_transformers_is_clean_and_tensordict_waits_on_the_wrong_card(tmp_path):
     read, copy, wait = finding["sites"]
     assert read["code"] == 'batch["x"].sum()' and copy["code"].startswith("batch = TensorDict")
     assert copy["inside"].startswith("tensordict/") and "cuda:0" in wait["role"]
-
-
-TESTS = """
-    import pytest, torch
-
-    def download():
-        return torch.ones(2, device="cuda").to("cpu", non_blocking=True)
-
-    download().tolist()
-
-    @pytest.fixture
-    def racy():
-        download().mean()
-
-    @pytest.mark.parametrize("again", [False, True])
-    def test_race(again):
-        download().sum()
-
-    def test_fixture(racy):
-        pass
-
-    def test_clean():
-        host = download()
-        torch.cuda.synchronize()
-        assert host.sum() == 2
-"""
-
-
-def test_a_finding_fails_the_test_that_caused_it(tmp_path):
-    (tmp_path / "test_user.py").write_text(textwrap.dedent(TESTS))
-    output = run("-m", "pytest", "--devsafe-sim=cuda:1", "--devsafe-check", status=1, cwd=tmp_path).stdout
-    assert "2 failed, 1 passed, 1 error" in output
-    assert "read: test_user.py:15" in output and "ERROR test_user.py::test_fixture" in output
-    assert "read: test_user.py:7" in output.partition("outside any test")[2]

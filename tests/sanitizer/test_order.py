@@ -6,8 +6,9 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devsafe.sanitizer.rules._order import REGIONS_KEPT, Buffer, Order
+from devsafe.sanitizer.rules._order import REGIONS_KEPT, Buffer, Order, accesses
 from devsafe.sanitizer.rules._regions import whole
+from tests.processes import ROOT
 
 STREAMS = [("cuda:0", 0), ("cuda:0", 3), ("cuda:1", 0)]
 streams, events, halves = st.sampled_from(STREAMS), st.integers(0, 1), st.sampled_from([(0,), (1,), (0, 1)])
@@ -26,12 +27,12 @@ def by_clocks(program):
     for number, (kind, actor, *rest) in enumerate(program):
         stream = order.stream(*actor) if isinstance(actor, tuple) else None
         if kind == "access":
-            region = (rest[0][0], (len(rest[0]),), (1,), 4)
+            region = None if len(rest[0]) == 2 else (rest[0][0], (1,), (1,), 4)
             if stream:
-                stream.tick += 1
-                order.stream_access(stream, buffer, region, rest[1], number)
+                buffer.record(stream.issue(number), region, rest[1])
+                order.stream_check(stream, buffer, region, rest[1], number)
             else:
-                order.host_access(buffer, region, rest[1], number)
+                order.host_check(buffer, region, rest[1], number)
         elif kind == "record":
             marks[rest[0]] = stream.clock()
         elif kind == "wait":
@@ -76,18 +77,18 @@ def used_elsewhere_and_freed():
     races = []
     order = Order(races.append)
     home, side = order.stream("cuda:0", 0), order.stream("cuda:0", 3)
-    buffer = Buffer("made", home)
-    side.tick += 1
-    order.stream_access(side, buffer, whole(8), False, "used")
+    buffer = Buffer()
+    buffer.home = home
+    buffer.record(side.issue("used"), whole(8), False)
     order.free(buffer, "freed")
     return order, home, side, races
 
 
 def test_a_free_is_judged_at_the_next_allocation_from_its_pool():
     order, home, side, races = used_elsewhere_and_freed()
-    order.allocate(side, "another pool")
+    order.reuse(side, "another pool")
     assert races == []
-    order.allocate(home, "reused")
+    order.reuse(home, "reused")
     assert [(race.rule, race.earlier.site, race.site, race.reused) for race in races] == [
         ("early-free", "used", "freed", "reused")
     ]
@@ -96,7 +97,7 @@ def test_a_free_is_judged_at_the_next_allocation_from_its_pool():
 def test_a_wait_between_the_free_and_the_allocation_is_in_time():
     order, home, side, races = used_elsewhere_and_freed()
     home.wait(side.clock())
-    order.allocate(home, "reused")
+    order.reuse(home, "reused")
     assert races == []
 
 
@@ -104,14 +105,14 @@ def test_a_buffer_written_row_by_row_costs_bounded_memory():
     order, buffer = Order(print), Buffer()
     stream = order.stream("cuda:0", 0)
     for row in range(REGIONS_KEPT + 100):
-        order.stream_access(stream, buffer, (row, (1,), (1,), 4), True, row)
-    assert len(buffer.accesses[stream]) == REGIONS_KEPT
+        buffer.record(stream.issue(row), (row, (1,), (1,), 4), True)
+    assert len(list(accesses(buffer))) == REGIONS_KEPT
 
 
 def test_the_rules_and_the_report_import_no_torch():
-    modules = ", ".join(
-        f"devsafe.sanitizer.{name}" for name in ("rules._order", "report._wording", "report._journal")
-    )
+    files = [*ROOT.glob("devsafe/sanitizer/rules/_*.py"), *ROOT.glob("devsafe/sanitizer/report/_*.py")]
+    modules = [f"{file.parent.name}.{file.stem}" for file in files]
+    modules = ", ".join(f"devsafe.sanitizer.{name}" for name in modules)
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True
     )

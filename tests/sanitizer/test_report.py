@@ -7,6 +7,7 @@ import pytest
 
 from devsafe.sanitizer import Finding, Report, Site
 from devsafe.sanitizer.report._journal import VARIABLE, Journal, new_journal
+from devsafe.sanitizer.report._settings import Settings
 from devsafe.sanitizer.report._silence import is_silenced, patterns
 
 
@@ -40,7 +41,7 @@ def test_json_has_a_version_and_every_site():
 
 
 def test_repeats_merge_by_their_lines_and_are_taken_once():
-    with new_journal({}, []) as journal:
+    with new_journal({}, Settings()) as journal:
         for entry in (finding(), finding(message="another shape"), finding(line=9)):
             journal.add(entry)
         Journal(journal.folder).add(finding())
@@ -56,7 +57,7 @@ def test_repeats_merge_by_their_lines_and_are_taken_once():
 
 def test_a_process_that_outlives_the_check_is_left_alone():
     env = {}
-    with new_journal(env, []) as journal:
+    with new_journal(env, Settings()) as journal:
         assert journal.add(finding())
     assert not journal.add(finding())
     assert VARIABLE not in env

@@ -26,7 +26,7 @@ def run_stack(tool, folder, program, *, launcher=(), machine="--devices 2", race
     releases: packages to put on the path, such as "triton==3.7.1".
     """
     name, *arguments = program.split()
-    options = [*machine.split(), *(["--json"] if tool == "check" else [])]
+    options = [*machine.split(), *(["--late", "1", "--json"] if tool == "check" else [])]
     command = [sys.executable, *launcher, PROGRAMS / name, *arguments]
     command = ["-m", "devsafe", tool, *options, "--", *command]
     env = {**OFFLINE, **with_releases(*releases)}

@@ -12,7 +12,8 @@ from devsafe._tools.cli._command import execute, holding_signals
 OPTIONS = ("backend", "devices", "memory", "platform", "peer_access", "late", "seed", "context")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, late: int = 1) -> None:
+    parser.set_defaults(default_late=late)
     group = parser.add_argument_group("the simulated machine")
     group.add_argument("--backend", metavar="B", help="cuda (default), npu or mps")
     group.add_argument("--devices", metavar="N", type=int, help="number of cards (default 2)")
@@ -26,7 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="cards cannot map each other",
     )
     group.add_argument(
-        "--late", metavar="SHARE", type=float, help="share of copies and kernels that finish late (default 1)"
+        "--late",
+        metavar="SHARE",
+        type=float,
+        help=f"share of GPU work that is delayed until a wait (default {late})",
     )
     group.add_argument("--seed", metavar="N", type=int, help="picks which are late (default 0)")
     group.add_argument(
@@ -53,7 +57,7 @@ def simulated(args: argparse.Namespace, env: MutableMapping[str, str]) -> Iterat
     from devsafe.sim.model.machine import Machine, Spec
 
     try:
-        machine = Machine.create(Spec.of(**_given(args)))
+        machine = Machine.create(Spec.of(**{"late": args.default_late, **_given(args)}))
     except ValueError as error:
         args.parser.error(str(error))
     machine.advertise(env)

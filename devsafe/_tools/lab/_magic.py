@@ -38,6 +38,8 @@ class DevsafeMagics(Magics):
         script = cell_file(len(self.shell.user_ns["_ih"]) - 1, f"\n{cell}")
         with tempfile.TemporaryDirectory(prefix="devsafe-") as folder:
             finished = Path(folder, "finished")
+            if tool == "check":
+                options.append("--allow-empty")  # The summary says so, and a reader sees it.
             command = [sys.executable, "-m", "devsafe", tool, *options, "--"]
             command += [sys.executable, "-m", "devsafe._tools.lab._script", str(script), str(finished)]
             status = Program(command, name="the cell", releases=releases).wait()

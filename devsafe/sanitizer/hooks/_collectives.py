@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from devsafe.sanitizer.hooks import _private
+from devsafe.sanitizer.hooks import _effects, _private
 from devsafe.sanitizer.hooks._groups import HOST_BACKENDS, Group
 from devsafe.sanitizer.hooks._operators import Operator, is_dense, tensors_in
 from devsafe.sanitizer.hooks._tracker import HOST, Card, Tracker, region
@@ -145,10 +145,10 @@ def after(tracker: Tracker, launch: Launch, result: Any) -> None:
     for tensor, write in _accesses(tracker, launch, result):
         memory = tracker.memory(tensor) if is_dense(tensor) else None
         if memory and memory.card is HOST:
-            tracker.host_access(tensor, memory, write, place)
-            memory.record(stream, region(tensor), write, (stream.tick, place))
+            tracker.host_access(memory, region(tensor), write, place)
+            memory.record((stream, stream.tick, place), region(tensor), write)
         elif memory:
-            tracker.stream_access(stream, tensor, memory, write, place)
+            _effects.touch(tracker, stream, tensor, memory, write, place)
     if (blocking and launch.on_host) or (launch.kind == "barrier" and not launch.given.get("async_op", True)):
         tracker.host_wait(stream.clock())
     if caller.handle:
@@ -163,8 +163,8 @@ def _accesses(tracker: Tracker, launch: Launch, result: Any) -> list[tuple[torch
         writes = list(tensors_in(result))
         for tensor in writes:
             memory = tracker.memory(tensor, launch.place)
-            if memory and memory.created is launch.place:
-                tracker.allocate(memory, launch.place)
+            if memory and memory.created is launch.place and memory.card is not HOST:
+                tracker.allocate(memory, tracker.stream(memory.card), launch.place)
         if kind in ("all_reduce", "broadcast"):  # These work in place, or on a copy that is made at once.
             reads = []
     elif kind == "barrier":

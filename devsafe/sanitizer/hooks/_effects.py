@@ -1,16 +1,19 @@
-"""What a finished operator has allocated, read, written and waited for."""
+"""What an operator has allocated, read, written and waited for."""
 
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from devsafe.sanitizer.hooks._operators import Operator, indexing_waits, tensors_in
-from devsafe.sanitizer.hooks._tracker import HOST, Memory, Tracker, region
+from devsafe.sanitizer.hooks._operators import Operator, indexing_waits, is_dense, tensors_in, uses_of
+from devsafe.sanitizer.hooks._tracker import HOST, UNSEEN_READS, Memory, Tracker, region
 from devsafe.sanitizer.report._sites import Place
-from devsafe.sanitizer.rules._order import Access, Stream
+from devsafe.sanitizer.rules._order import Access, Part, Stream
 from devsafe.sanitizer.rules._regions import span, whole
+
+Use = tuple[Tensor, bool]  # and whether it is written
 
 
 def apply(
@@ -25,56 +28,92 @@ def apply(
     if operator.bookkeeping:
         _keep_books(tracker, operator.name, args, place)
         return
-    uses = [
-        (tensor, write)
-        for position, keyword, write in operator.touched
-        for tensor in tensors_in(args[position] if position < len(args) else kwargs.get(keyword))
-    ]
-    stream = kernel(tracker, uses, tensors_in(result) if operator.allocates else (), place, operator.fills)
+    results = tensors_in(result) if operator.allocates else ()
+    stream = kernel(tracker, uses_of(operator, args, kwargs), results, place, operator.fills)
     waits = operator.waits and kwargs.get("output_size") is None
     if stream and (waits or (operator.indexes and indexing_waits(operator, args))):
         tracker.host_wait(stream.clock())
 
 
+def attempted(tracker: Tracker, operator: Operator, args: Any, kwargs: dict[str, Any], place: Place) -> None:
+    """An operator has raised, perhaps at values that had not arrived. It leaves no work behind."""
+    if operator.copies or operator.collective:  # These never look at values.
+        return
+    for tensor, write in uses_of(operator, args, kwargs):
+        memory = tracker.memory(tensor) if is_dense(tensor) else None
+        if memory and memory.card is HOST:
+            tracker.order.host_check(memory, region(tensor), write, place)
+        elif memory and not tracker.capturing:
+            tracker.order.stream_check(tracker.stream(memory.card), memory, region(tensor), write, place)
+
+
 def kernel(
-    tracker: Tracker,
-    uses: Iterable[tuple[Tensor, bool]],
-    results: Sequence[Tensor],
-    place: Place,
-    fills: bool = True,
+    tracker: Tracker, uses: Sequence[Use], results: Sequence[Tensor], place: Place, fills: bool = True
 ) -> Stream | None:
-    """Record one piece of work, given each argument and whether it is written. Gives the stream that it went to."""
-    card, stream = HOST, None
-    known = [(tensor, memory, write) for tensor, write in uses if (memory := tracker.memory(tensor))]
-    parents = [memory for _, memory, _ in known]
-    for tensor in results:
-        memory = _allocated(tracker, tensor, parents, place)
-        if memory and fills:
-            known.append((tensor, memory, True))
-    for tensor, memory, write in known:
-        if memory.card is HOST:
-            tracker.host_access(tensor, memory, write, place)
+    """Record one piece of work. Gives the stream that it went to. Most of the sanitizer's time is spent here."""
+    card, work, parent = HOST, None, None
+    for tensor, write in uses:
+        try:
+            storage = tensor.untyped_storage()
+            size = tensor.nbytes
+            # An expanded tensor may be as large as its storage without covering it.
+            covers = size and size == storage.nbytes() and (write or 0 not in tensor.stride())
+            part = None if covers else region(tensor)
+        except RuntimeError:
+            _opaque(tracker, tensor, place)
             continue
-        if stream is None or memory.card is not card:
-            card, stream = memory.card, tracker.stream(memory.card)
-            stream.tick += 1
-        tracker.stream_access(stream, tensor, memory, write, place)
-    return stream
+        memory = tracker.memory_of(storage)
+        if memory is None:
+            continue
+        if memory.card is HOST:
+            parent = parent or memory
+            tracker.host_access(memory, part, write, place)
+            continue
+        if work is None or memory.card is not card:
+            card, work, parent = memory.card, tracker.stream(memory.card).issue(place), memory
+        tracker.access(work, storage, memory, part, write)
+    for tensor in results:
+        try:
+            storage = tensor.untyped_storage()
+        except RuntimeError:
+            _opaque(tracker, tensor, place)
+            continue
+        memory = tracker.memory_of(storage, place)
+        if memory is None or memory.created is not place or memory.origin:
+            continue  # The operator has handed back an old tensor.
+        if parent and parent.card is memory.card:
+            memory.origin = parent.origin or place
+        else:  # Results follow their inputs, so only the first tensor on a wrong card is to blame.
+            memory.origin = place
+            _check_card(tracker, tensor, memory, place)
+        if memory.card is HOST:
+            if tracker.capturing:  # torch gives a graph a pool of pinned memory too.
+                memory.pool = weakref.ref(tracker.capturing[-1].pool)
+            continue
+        if work is None or memory.card is not card:
+            card, work = memory.card, tracker.stream(memory.card).issue(place)
+        tracker.allocate(memory, work[0], place)
+        if fills and storage.nbytes():
+            tracker.access(work, storage, memory, None, True)
+    return work[0] if work else None
 
 
-def _allocated(tracker: Tracker, tensor: Tensor, parents: list[Memory], place: Place) -> Memory | None:
-    """The memory of an operator's result, unless the operator has only handed back an old one."""
-    memory = tracker.memory(tensor, place)
-    if memory is None or memory.created is not place or memory.home:
-        return None
-    if parent := next((parent for parent in parents if parent.card is memory.card), None):
-        memory.origin = parent.origin or place
-    else:  # Results follow their inputs, so only the first tensor on a wrong card is to blame.
-        _check_card(tracker, tensor, memory, place)
-    tracker.allocate(memory, place)
-    if memory.home:
-        tracker.allow_jottings(tensor, memory, memory.home)
-    return memory
+def _opaque(tracker: Tracker, tensor: Tensor, place: Place) -> None:
+    if tracker.card(tensor.device) not in (HOST, None):
+        tracker.cannot_see("an operator on a sparse or nested tensor", place)
+
+
+def touch(
+    tracker: Tracker, stream: Stream, tensor: Tensor, memory: Memory, write: bool, place: Place
+) -> None:
+    """The stream's latest work uses the tensor, which may be on the host."""
+    tracker.access((stream, stream.tick, place), tensor.untyped_storage(), memory, region(tensor), write)
+
+
+def read(tracker: Tracker, tensor: Tensor, place: Place) -> None:
+    """The host takes the tensor's values without an operator."""
+    if is_dense(tensor) and tensor.numel() and (stream := kernel(tracker, [(tensor, False)], (), place)):
+        tracker.host_wait(stream.clock())
 
 
 def _check_card(tracker: Tracker, tensor: Tensor, memory: Memory, place: Place) -> None:
@@ -94,7 +133,7 @@ def _keep_books(tracker: Tracker, name: str, args: Any, place: Place) -> None:
 
 def record_stream(tracker: Tracker, tensor: Tensor, stream: torch.Stream) -> None:
     if memory := tracker.memory(tensor):
-        memory.recorded.add(tracker.order.stream(memory.card.name, stream.stream_id))
+        memory.recorded |= {tracker.order.stream(memory.card.name, stream.stream_id)}
 
 
 def resized(tracker: Tracker, storage: torch.UntypedStorage, nbytes_before: int, place: Place) -> None:
@@ -102,28 +141,35 @@ def resized(tracker: Tracker, storage: torch.UntypedStorage, nbytes_before: int,
     old = tracker.memory_of(storage)
     if old is None or old.card is HOST:
         return
-    new = tracker.replace(storage, old.card, place)  # `old` is freed when this function ends.
+    watch = tracker.forget(storage)
+    new = tracker.memory_of(storage, place)
+    assert new is not None
     if storage.nbytes():
-        tracker.allocate(new, place)
+        tracker.allocate(new, tracker.stream(new.card), place)
     else:
         new.emptied = place
     if new.home and (kept := min(nbytes_before, storage.nbytes())):
-        new.home.tick += 1
         tracker.order.stream_check(new.home, old, whole(kept), False, place)
-        tracker.order.stream_access(new.home, new, whole(kept), True, place)
+        tracker.access(new.home.issue(place), storage, new, whole(kept), True)
+    del watch  # The old memory is freed only once the new has been taken.
 
 
 def _copy(
     tracker: Tracker, source: Tensor, target: Tensor, fresh: bool, non_blocking: bool, place: Place
 ) -> None:
-    origin = tracker.memory(source)
-    if fresh:
-        _allocated(tracker, target, [origin] if origin else [], place)
-    destination = tracker.memory(target)
-    if not origin or not destination or not target.numel() or target.is_nested:
+    if source.device == target.device:
+        if fresh:
+            kernel(tracker, [(source, False)], [target], place)
+        elif not _is_same_view(source, target):  # torch launches nothing for that.
+            kernel(tracker, [(source, False), (target, True)], (), place)
         return
-    if origin.card is destination.card:
+    if fresh:
+        kernel(tracker, (), [target], place, fills=False)
+    if not (is_dense(source) and is_dense(target)):
         kernel(tracker, [(source, False), (target, True)], (), place)
+        return
+    origin, destination = tracker.memory(source), tracker.memory(target)
+    if not origin or not destination or not target.numel():
         return
     if origin.card is HOST:
         stream, far = tracker.stream(destination.card), None
@@ -137,16 +183,28 @@ def _copy(
     if origin.card is HOST:
         _read_for_upload(tracker, stream, source, origin, non_blocking and _is_direct(source, target), place)
     else:
-        tracker.stream_access(stream, source, origin, False, place)
-    tracker.stream_access(stream, target, destination, True, place)
+        touch(tracker, stream, source, origin, False, place)
+    touch(tracker, stream, target, destination, True, place)
     if far:
         far.wait(stream.clock())
         return
     if destination.card is HOST:
-        tracker.arrays.forget(destination)
         non_blocking = non_blocking and (fresh or _is_direct(target, source))
+        tracker.checksums.forget(destination)
+        for array in (destination.plain_array, destination.unread_view) if non_blocking else ():
+            if array and array.alive() is not None:
+                tracker.cannot_see(UNSEEN_READS, array.taken)
     if not non_blocking:
         tracker.host_wait(stream.clock())
+
+
+def _is_same_view(first: Tensor, second: Tensor) -> bool:
+    def view(tensor: Tensor) -> tuple[Part, torch.dtype, bool, bool]:
+        return region(tensor), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+    if not (is_dense(first) and is_dense(second)):
+        return False
+    return first.untyped_storage() is second.untyped_storage() and view(first) == view(second)
 
 
 def _is_direct(host: Tensor, on_card: Tensor) -> bool:
@@ -159,10 +217,11 @@ def _read_for_upload(
 ) -> None:
     bytes_read = region(source)
     if late:
-        tracker.stream_access(stream, source, memory, False, place)
-        copy = Access(stream, False, stream.tick, place)
-        tracker.arrays.watch(source.untyped_storage(), memory, bytes_read, copy)
+        touch(tracker, stream, source, memory, False, place)
+        if not tracker.capture_on(stream):
+            copy = Access(stream, False, stream.tick, place)
+            tracker.checksums.watch(source.untyped_storage(), memory, bytes_read, copy)
     elif span(bytes_read) is None:  # The host packs it first.
-        tracker.host_access(source, memory, False, place)
+        tracker.host_access(memory, bytes_read, False, place)
     else:  # The driver has taken the bytes by the time that the call returns.
         tracker.order.stream_check(stream, memory, bytes_read, False, place)

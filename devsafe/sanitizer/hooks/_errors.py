@@ -63,6 +63,13 @@ _KINDS = (
     _EMPTIED,
     _MIXED,
     _Kind(
+        r"Attempted to set the storage of a tensor on device|parameters should be materialized on CPU",
+        _NEVER,
+        "a tensor's memory is not on the device that it claims. Under FSDP2's CPUOffloadPolicy, leave the model "
+        "on the host: FSDP moves the shards itself.",
+        "mixed-devices",
+    ),
+    _Kind(
         r"No backend type associated with device type cpu|Tensors must be \w+ and dense",
         _ALWAYS,
         'move the tensor to this rank\'s GPU, or make the group with backend="cpu:gloo,cuda:nccl".',
@@ -71,7 +78,8 @@ _KINDS = (
     _Kind(
         r"Duplicate GPU detected|Multiple Ranks are using the same GPU",
         _ALWAYS,
-        "give each rank a GPU of its own: call set_device(local_rank) before it makes a tensor or a group.",
+        "two ranks gave NCCL tensors on one physical GPU. Put each rank's on devsafe.resolve_device(), "
+        "and start no more ranks on a node than it has GPUs.",
         "shared-card",
     ),
     _Kind(
@@ -155,9 +163,9 @@ def raised(
 
 def _counts_unshown(tracker: Tracker, kind: _Kind, place: Place) -> bool:
     if kind.unshown == _IN_OWN_CODE:
-        return place[1] is None
+        return not place[1]
     if kind.unshown == _IF_ALL_ARE_LISTED:
-        return tracker.journal.keeps_asserted
+        return tracker.journal.settings.keeps_asserted
     return kind.unshown == _ALWAYS
 
 

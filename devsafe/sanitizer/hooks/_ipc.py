@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from devsafe.sanitizer import _library
-from devsafe.sanitizer.hooks import _errors, _private
-from devsafe.sanitizer.hooks._hooks import wrap
+from devsafe.sanitizer.hooks import _effects, _errors, _private
 from devsafe.sanitizer.hooks._operators import is_dense
+from devsafe.sanitizer.hooks._patches import wrap
 from devsafe.sanitizer.hooks._tracker import Memory, Tracker
 from devsafe.sanitizer.report import _wording
 from devsafe.sanitizer.report._findings import SanitizerError
@@ -69,16 +69,17 @@ def _export(tracker: Tracker, call: Call, storage: torch.UntypedStorage) -> Any:
         tracker.order.stream_check(stream, memory, whole(storage.nbytes()), False, place)
         tracker.shared.hand_over(stream.clock())
         if memory.shared_in is None:
-            _share(tracker, memory, tracker.journal.folder / f"shared-{uuid.uuid4().hex}")
+            _share(tracker, storage, memory, tracker.journal.folder / f"shared-{uuid.uuid4().hex}")
         sent = site(f"sent from cuda:{index}", place)
         tracker.journal.note((handle, offset), sent, card=_card(index), folder=str(memory.shared_in))
     return shared
 
 
-def _share(tracker: Tracker, memory: Memory, folder: Path) -> None:
+def _share(tracker: Tracker, storage: torch.UntypedStorage, memory: Memory, folder: Path) -> None:
     with contextlib.suppress(FileNotFoundError):  # The check is over.
         folder.mkdir(exist_ok=True)
-    tracker.watch_for_free(memory).shared_in = memory.shared_in = folder
+    memory.shared_in = folder
+    tracker.watch_for_free(storage, memory)
 
 
 def _import(
@@ -101,7 +102,7 @@ def _import(
         # Known from now on, so it is not taken for an allocation.
         memory = tracker.memory_of(storage, here())
         if memory and sent:
-            _share(tracker, memory, Path(sent["folder"]))
+            _share(tracker, storage, memory, Path(sent["folder"]))
     return storage
 
 
@@ -112,7 +113,7 @@ def _share_host(tracker: Tracker, call: Call, storage: torch.UntypedStorage) -> 
     else:
         with tracker.lock:
             if memory := tracker.memory_of(storage):
-                tracker.order.host_access(memory, whole(storage.nbytes()), False, here())
+                tracker.order.host_check(memory, whole(storage.nbytes()), False, here())
     return call()
 
 
@@ -124,7 +125,7 @@ def _put(tracker: Tracker, call: Call, queue: Any, obj: object, *args: Any, **kw
             _stop(tracker, tensor.untyped_storage(), _why_unsafe(tensor.device))
             continue
         with tracker.lock:
-            tracker.read(tensor, place)
+            _effects.read(tracker, tensor, place)
     if queue._thread:
         blame(queue._thread, place)
     call()

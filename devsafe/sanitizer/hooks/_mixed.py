@@ -23,8 +23,14 @@ def explain(tracker: Tracker, operator: str, tensors: list[torch.Tensor], error:
     cards = [device for device in devices if tracker.card(device) not in (HOST, None)]
     if len(set(devices)) < 2 or not cards or not _ABOUT_DEVICES.search(str(error)):
         return False
-    current = torch.accelerator.current_device_index()
-    target = max(cards, key=lambda card: (cards.count(card), card.index == current))
+    if len(set(cards)) > 1:
+        memories = {
+            str(tensor.device): tracker.memory(tensor) for tensor in suspects if tensor.device in cards
+        }
+        arrivals = {device: memory.origin if memory else None for device, memory in memories.items()}
+        tracker.report(_wording.mixed_gpus(operator, here(), arrivals))
+        return True
+    target = cards[0]
     # Indices may be on the host, so a tensor of floats is the likelier culprit.
     stray = max((tensor for tensor in suspects if tensor.device != target), key=torch.is_floating_point)
     memory = tracker.memory(stray)

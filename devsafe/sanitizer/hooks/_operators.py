@@ -47,6 +47,8 @@ _COLLECTIVES = (
 )
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _SEQUENCES = (list, tuple)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_NO_TENSORS = (type(None), float, int)
 _COPIES = {"_to_copy", "copy_", "_foreach_copy_"}
 _INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_"}
 
@@ -134,11 +136,23 @@ def collective_kind(name: str) -> str:
 
 
 def tensors_in(value: object) -> Sequence[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
+    if type(value) is torch.Tensor or isinstance(value, torch.Tensor):  # The first is quicker.
         return (value,)
     if isinstance(value, _SEQUENCES):
         return [tensor for item in value for tensor in tensors_in(item)]
     return ()
+
+
+def uses_of(operator: Operator, args: Any, kwargs: Any) -> list[tuple[torch.Tensor, bool]]:
+    """Each tensor whose memory the call touches, and whether it is written."""
+    uses = []
+    for position, keyword, write in operator.touched:
+        value = args[position] if position < len(args) else kwargs.get(keyword)
+        if type(value) in _PLAIN:  # isinstance is slow to say no about a tensor.
+            uses.append((value, write))
+        elif type(value) not in _NO_TENSORS:
+            uses += [(tensor, write) for tensor in tensors_in(value)]
+    return uses
 
 
 def numbers_as_tensors(operator: Operator, args: tuple[Any, ...]) -> tuple[Any, ...] | None:

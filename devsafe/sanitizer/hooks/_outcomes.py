@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from devsafe.sanitizer.hooks import _errors, _hooks, _private
-from devsafe.sanitizer.hooks._hooks import wrap
+from devsafe.sanitizer.hooks import _errors, _patches, _private
+from devsafe.sanitizer.hooks._patches import wrap
 from devsafe.sanitizer.hooks._tracker import Tracker
 from devsafe.sanitizer.report._sites import here, site
 
@@ -44,15 +44,15 @@ def watch_unpaused(tracker: Tracker, call: Call, *args: Any, **kwargs: Any) -> A
     try:
         return call()
     except RuntimeError as error:
-        with _hooks.paused():
+        with _patches.paused():
             _errors.raised(tracker, error, [])
         raise
 
 
 def show(error: BaseException | None) -> None:
-    if _hooks.tracker:
-        with _hooks.paused():
-            _errors.shown(_hooks.tracker, error)
+    if _patches.tracker:
+        with _patches.paused():
+            _errors.shown(_patches.tracker, error)
 
 
 @atexit.register
@@ -100,7 +100,7 @@ def _end_assertion(
         return expected
     finally:
         with tracker.lock:
-            if expected and tracker.journal.keeps_asserted:
+            if expected and tracker.journal.settings.keeps_asserted:
                 _errors.shown(tracker, error)
             elif expected:
                 _errors.excuse(error)

@@ -20,7 +20,6 @@ _OWN_KERNELS = ("CPU", "CUDA", "MPS", "XPU", "PrivateUse1", "CompositeExplicitAu
 
 current_stream = torch._C._accelerator_getStream
 modes_on = torch._C._len_torch_dispatch_stack
-function_modes_on = torch._C._is_torch_function_mode_enabled
 no_torch_function = torch._C.DisableTorchFunction
 
 # (owner, attribute) of the private functions that are wrapped.

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from devsafe.sanitizer.hooks import _hooks, _outcomes
+from devsafe.sanitizer.hooks import _outcomes, _patches
 from devsafe.sanitizer.hooks._groups import Groups
-from devsafe.sanitizer.hooks._hooks import wrap
+from devsafe.sanitizer.hooks._patches import wrap
 from devsafe.sanitizer.hooks._ranks import Ranks
 from devsafe.sanitizer.hooks._tracker import Tracker
 from devsafe.sanitizer.report import _sites
@@ -35,12 +35,12 @@ def _start(tracker: Tracker, call: Callable[[], None], process: Any) -> None:
 
 
 def _started_at() -> Site | None:
-    note = _hooks.tracker and _hooks.tracker.journal.find(_key(multiprocessing.current_process()))
+    note = _patches.tracker and _patches.tracker.journal.find(_key(multiprocessing.current_process()))
     return note["site"] if note else None
 
 
 def _after_fork() -> None:
-    tracker = _hooks.tracker
+    tracker = _patches.tracker
     if tracker is None:
         return
     tracker.lock = threading.RLock()

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from devsafe.sanitizer.hooks import _effects, _private
-from devsafe.sanitizer.hooks._hooks import mode, paused, wrap
+from devsafe.sanitizer.hooks._dispatch import mode
 from devsafe.sanitizer.hooks._operators import tensors_in
+from devsafe.sanitizer.hooks._patches import paused, wrap
 from devsafe.sanitizer.hooks._tracker import Tracker
 from devsafe.sanitizer.report._sites import here
 
@@ -57,6 +58,11 @@ def _construct(tracker: Tracker, call: Call, kind: type, *args: Any, **kwargs: A
 def _run_graph(tracker: Tracker, call: Call, graph: Any, inputs: list[object]) -> Any:
     """Inductor's kernels are no operators, so a whole graph counts as one, unless it orders work by itself."""
     if _private.graph_waits(graph):
+        with tracker.lock:
+            if tracker.known_cards():
+                tracker.cannot_see(
+                    "the kernels of a compiled graph that waits for streams or collectives", here()
+                )
         return call()
     place, written = here(), _private.written_inputs(graph)
     with paused(), tracker.lock, _private.no_torch_function():

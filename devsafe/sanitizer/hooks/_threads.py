@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable
 
 from devsafe.sanitizer.hooks import _outcomes
-from devsafe.sanitizer.hooks._hooks import mode, wrap
+from devsafe.sanitizer.hooks._dispatch import mode
+from devsafe.sanitizer.hooks._patches import wrap
 from devsafe.sanitizer.hooks._tracker import Tracker
 from devsafe.sanitizer.report._sites import blame, here
 

@@ -1,34 +1,32 @@
 """The state of one process: its storages and streams, as the plain values that the rules take."""
 
-import copy
 import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from devsafe.sanitizer.hooks import _private
-from devsafe.sanitizer.hooks._arrays import Arrays
+from devsafe.sanitizer.hooks._checksums import Checksums
 from devsafe.sanitizer.hooks._groups import Groups
-from devsafe.sanitizer.hooks._operators import tensors_in
 from devsafe.sanitizer.hooks._ranks import Ranks
 from devsafe.sanitizer.report import _wording
 from devsafe.sanitizer.report._findings import REFUSALS, Finding, Site
 from devsafe.sanitizer.report._journal import Journal
-from devsafe.sanitizer.report._sites import Place, here
+from devsafe.sanitizer.report._sites import Place, here, site
 from devsafe.sanitizer.rules._backward import Backward
-from devsafe.sanitizer.rules._order import Buffer, Clock, Order, Stream
-from devsafe.sanitizer.rules._regions import EVERYTHING, Region
+from devsafe.sanitizer.rules._graphs import Graph, Pool
+from devsafe.sanitizer.rules._order import Buffer, Clock, Order, Part, Stream, Work
+from devsafe.sanitizer.rules._regions import Region
 from devsafe.sanitizer.rules._shared import Shared
 
 # A storage's Python object lives as long as the storage does, so what is known of it is kept there, by these names.
 _MEMORY = "_devsafe_memory"
-# (its only stream, where it was created, where its ancestor was, {access: work}), as _usual.py keeps them.
-# An access is (is a write, region), or just the first of these for the whole storage.
-JOTTINGS = "_devsafe_jottings"
+_FREE_WATCH = "_devsafe_free_watch"
+UNSEEN_READS = "any read of a download by compiled code, through the array that was taken"
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,18 +40,40 @@ class Card:
 HOST = Card("cpu", -1, {})
 
 
+class Array(NamedTuple):
+    """A NumPy array or the like, over host memory."""
+
+    alive: Callable[[], object]  # gives None once it is gone
+    taken: Place
+
+
 class Memory(Buffer):
     """The buffer behind a storage. It is replaced when the storage is resized."""
 
     card: Card
-    check: object  # tells this check's from one that an earlier check has left on the storage
+    order: Order  # tells this check's from one that an earlier check has left on the storage
+    origin: Place | None = None  # where its first ancestor on this device was created
     shared_in: Path | None = None  # where the processes that map it list their unfinished work
-    remains: "Memory | None" = None  # what is judged once it has been freed
     emptied: Place | None = None  # by resize_(0)
+    pool: "weakref.ref[Pool] | None" = None  # if it was allocated in a capture
+    is_gradient = False  # Autograd calls record_stream for these itself.
+    plain_array: Array | None = None  # the latest whose reads cannot be seen
+    unread_view: Array | None = None  # a view that can be followed, but of which no use has been seen
 
 
 def region(tensor: torch.Tensor) -> Region:
     return (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.itemsize)  # type: ignore[return-value]
+
+
+class _FreeWatch:
+    def __init__(self, tracker: "Tracker", memory: Memory) -> None:
+        self.tracker, self.memory = tracker, memory
+
+    def __del__(self) -> None:
+        # Any thread may get here at any moment, so this takes no lock.
+        self.tracker.order.free(self.memory, here())
+        if self.memory.shared_in:
+            self.tracker.shared.leave(self.memory.shared_in)
 
 
 class Tracker:
@@ -63,36 +83,46 @@ class Tracker:
         self.journal = journal
         self.on_new_card = on_new_card
         self.lock = threading.RLock()
-        self.check = object()
         self.order = Order(lambda race: self.report(_wording.race(race)))
-        self.arrays = Arrays(self.report)
+        self.checksums = Checksums(self.report)
         self.shared = Shared(self.report)
         self.ranks = Ranks(self.report)
         self.groups = Groups(self.order, self.report)
         self.cards: dict[torch.device, Card | None] = {}
         self.events: dict[int, dict[str, Any]] = {}
         self.backward: Backward | None = None
+        self.capturing: list[Graph] = []
+        self.pools: weakref.WeakValueDictionary[object, Pool] = weakref.WeakValueDictionary()  # by torch's id
         self.started_runtime: Place | None = None
         self.pickled: Site | None = None  # where a tensor on a card last was
         self.unshown: tuple[int, str, Finding] | None = None  # the latest error that counts only once shown
         self.forked: Place | None = None  # the parent's line, in a forked child
         # For each open block that asserts an error, what it has held back.
         self.asserted: list[list[Finding]] = []
-        # The card's index and torch's id, for the streams in `Card.streams`.
-        self.numbers: dict[Stream, tuple[int, int]] = {}
-        self._streams_used: set[Stream] = set()
-        self._watches: set[weakref.ref[Memory]] = set()
+        self._unseen: set[tuple[str, Place]] = set()
 
     def report(self, finding: Finding) -> bool:
         """False if the finding does not count, or not yet."""
-        if self.asserted and finding.rule in REFUSALS and not self.journal.keeps_asserted:
+        if self.asserted and finding.rule in REFUSALS and not self.journal.settings.keeps_asserted:
             self.asserted[-1].append(finding)
             return False
         return self.journal.add(finding)
 
+    def cannot_see(self, what: str, place: Place) -> None:
+        """Work has run whose reads and writes are not known."""
+        if (what, place) not in self._unseen:
+            self._unseen.add((what, place))
+            self.journal.enrol_on_card()
+            self.journal.add_unseen(site(what, place))
+
+    def can_see(self, what: str, place: Place) -> None:
+        if (what, place) in self._unseen:
+            self._unseen.remove((what, place))
+            self.journal.remove_unseen(site(what, place))
+
     def report_to(self, journal: Journal) -> None:
         self.journal = journal
-        self.numbers.clear()
+        self._unseen.clear()
         for card in self.known_cards():
             card.streams.clear()  # so that the journal hears of the next use of a card
 
@@ -112,6 +142,17 @@ class Tracker:
     def known_cards(self) -> list[Card]:
         return [card for card in self.cards.values() if card and card is not HOST]
 
+    def stream(self, card: Card) -> Stream:
+        """The calling thread's current stream on that card."""
+        number = _private.current_stream(card.number).stream_id
+        stream = card.streams.get(number)
+        if stream is None:
+            stream = card.streams[number] = self.order.stream(card.name, number)
+            self.journal.enrol_on_card()
+        if self.backward and _private.in_backward():
+            self.backward.notice(stream)
+        return stream
+
     def memory(self, tensor: torch.Tensor, created: Place | None = None) -> Memory | None:
         try:
             storage = tensor.untyped_storage()
@@ -120,107 +161,70 @@ class Tracker:
         return self.memory_of(storage, created)
 
     def memory_of(self, storage: torch.UntypedStorage, created: Place | None = None) -> Memory | None:
-        jottings = storage.__dict__.pop(JOTTINGS, None)
-        if jottings and jottings[0] not in self._streams_used:
-            jottings = None  # An earlier check has left them.
         memory = storage.__dict__.get(_MEMORY)
-        if memory is None or memory.check is not self.check:
-            card = self.card(storage.device)
+        if memory is None or memory.order is not self.order:
+            device = storage.device
+            card = self.cards.get(device) or self.card(device)
             if card is None:
                 return None
-            memory = self.replace(storage, card, created)
-            if jottings:
-                memory.home, memory.created, memory.origin, _ = jottings
-        if jottings:
-            for key, work in sorted(jottings[3].items(), key=lambda entry: entry[1][0]):
-                write, part = key if isinstance(key, tuple) else (key, EVERYTHING)
-                memory.record(jottings[0], part, write, work)
+            memory = storage.__dict__[_MEMORY] = Memory()
+            memory.card, memory.order, memory.created = card, self.order, created
         return memory
 
-    def replace(self, storage: torch.UntypedStorage, card: Card, created: Place | None) -> Memory:
-        """Give the storage a new Memory. Its old one, if any, is thereby freed."""
-        memory = storage.__dict__[_MEMORY] = Memory(created)
-        memory.card, memory.check = card, self.check
-        return memory
+    def forget(self, storage: torch.UntypedStorage) -> object:
+        """The storage has given its memory back. That counts as freed once the result is dropped."""
+        del storage.__dict__[_MEMORY]
+        return storage.__dict__.pop(_FREE_WATCH, None)
 
-    def adopt(self, result: object, place: Place) -> None:
-        """Remember where an operator's further results, such as those on the host, were made."""
-        for tensor in tensors_in(result):
-            self.memory(tensor, place)
+    def watch_for_free(self, storage: torch.UntypedStorage, memory: Memory) -> None:
+        """Only a buffer that others use matters once it is gone, so only such a one pays for a finalizer."""
+        watch = storage.__dict__.get(_FREE_WATCH)
+        if watch is None or watch.memory is not memory:
+            storage.__dict__[_FREE_WATCH] = _FreeWatch(self, memory)
 
-    def allow_jottings(self, tensor: torch.Tensor, memory: Memory, stream: Stream) -> None:
-        """Let the stream's next kernels take the short way, if nothing else has a stake in this memory."""
-        alone = memory.accesses.keys() <= {stream} and not stream.collective
-        if alone and memory.card is not HOST and not memory.remains:
-            tensor.untyped_storage().__dict__.setdefault(JOTTINGS, (stream, None, memory.origin, {}))
+    def allocate(self, memory: Memory, stream: Stream, place: Place) -> None:
+        """The memory was handed out while `stream` was current."""
+        if self.capturing and (graph := self.capture_on(stream)):
+            memory.pool = weakref.ref(graph.pool)
+            return
+        memory.home = stream
+        if stream.freed:
+            self.order.reuse(stream, place)
+        if self.backward:
+            memory.is_gradient = self.backward.runs_on(stream)
 
-    def allocate(self, memory: Memory, place: Place) -> None:
-        """The current stream's pool has handed out this memory."""
-        if memory.card is not HOST:
-            stream = memory.home = self.stream(memory.card)
-            self.order.allocate(stream, place)
+    def capture_on(self, stream: Stream) -> Graph | None:
+        return next((graph for graph in self.capturing if graph.captures(stream)), None)
 
-    def watch_for_free(self, memory: Memory) -> Memory:
-        """Only a buffer that others use matters once it is gone, so only such a one pays for a callback."""
-        if memory.remains:
-            return memory.remains
-        remains = memory.remains = copy.copy(memory)  # It shares the accesses and the recorded streams.
+    def access(
+        self, work: Work, storage: torch.UntypedStorage | None, memory: Memory, part: Part, write: bool
+    ) -> None:
+        """Record that `work` reads or writes that part. A replay has no `storage` to give."""
+        stream, _, place = work
+        buffer: Buffer = memory
+        graph = self.capture_on(stream) if self.capturing else None
+        if graph:
+            buffer = graph.stand_in(memory)
+        elif memory.shared_in:
+            self.shared.access(memory.shared_in, stream, part, write, place)
+        buffer.record(work, part, write)
+        if buffer.has_rivals:
+            self.order.stream_check(stream, buffer, part, write, place)
+        if memory.home is stream and not graph:
+            return
+        if memory.is_gradient and self.backward and self.backward.runs_on(stream):
+            memory.recorded |= {stream}
+        # A storage that cannot be resized has only borrowed a card's memory, as vLLM's weak references do.
+        if storage is not None and (memory.home or (graph and (memory.card is HOST or storage.resizable()))):
+            self.watch_for_free(storage, memory)
 
-        def freed(watch: weakref.ref[Memory]) -> None:
-            # Any thread may get here at any moment, so this takes no lock.
-            self._watches.discard(watch)
-            self.order.free(remains, here())
-            if remains.shared_in:
-                self.shared.leave(remains.shared_in)
-
-        self._watches.add(weakref.ref(memory, freed))
-        return remains
-
-    def stream(self, card: Card) -> Stream:
-        """The calling thread's current stream on that card."""
-        number = _private.current_stream(card.number).stream_id
-        stream = card.streams.get(number)
-        if stream is None:
-            stream = card.streams[number] = self.order.stream(card.name, number)
-            self.numbers[stream] = card.number, number
-            self._streams_used.add(stream)
-            self.journal.enrol_on_card()
-        if self.backward and _private.in_backward():
-            self.backward.notice(stream)
-        return stream
+    def host_access(self, memory: Memory, part: Part, write: bool, place: Place) -> None:
+        if memory.user:
+            self.order.host_check(memory, part, write, place)
+            if write:
+                self.checksums.forget(memory)
 
     def host_wait(self, clock: Clock) -> None:
         self.order.host_wait(clock)
-        self.arrays.check_finished()
+        self.checksums.check_finished()
         self.shared.drop_finished()
-
-    def host_access(self, tensor: torch.Tensor, memory: Memory, write: bool, place: Place) -> None:
-        if memory.accesses:
-            self.order.host_access(memory, region(tensor), write, place)
-            if write:
-                self.arrays.forget(memory)
-
-    def stream_access(
-        self, stream: Stream, tensor: torch.Tensor, memory: Memory, write: bool, place: Place
-    ) -> None:
-        if tensor.is_nested:
-            return
-        self.order.stream_access(stream, memory, region(tensor), write, place)
-        if memory.home and memory.home is not stream:
-            self.watch_for_free(memory)
-            if self.backward and self.backward.runs_on(stream):
-                memory.recorded.add(stream)  # Autograd calls it itself.
-        if memory.shared_in:
-            self.shared.access(memory.shared_in, stream, region(tensor), write, place)
-        self.allow_jottings(tensor, memory, stream)
-
-    def read(self, tensor: torch.Tensor, place: Place) -> None:
-        """The host takes the tensor's values without an operator."""
-        memory = self.memory(tensor)
-        if memory and memory.card is HOST:
-            self.host_access(tensor, memory, False, place)
-        elif memory and tensor.numel():
-            stream = self.stream(memory.card)
-            stream.tick += 1
-            self.stream_access(stream, tensor, memory, False, place)
-            self.host_wait(stream.clock())

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from devsafe.sanitizer.hooks import _private
-from devsafe.sanitizer.hooks._hooks import wrap
+from devsafe.sanitizer.hooks._operators import tensors_in
+from devsafe.sanitizer.hooks._patches import wrap
 from devsafe.sanitizer.hooks._tracker import HOST, Tracker
 from devsafe.sanitizer.report._sites import backward_calls, here
 from devsafe.sanitizer.rules._backward import Backward
@@ -34,7 +35,6 @@ def install() -> None:
         wrap(backend, "set_device", _set_device)
         wrap(backend, "set_stream", _switch_stream)
         _wrap_scope(getattr(backend, "StreamContext", None))
-        wrap(getattr(backend, "CUDAGraph", None), "capture_end", _capture_end)
 
 
 def _wrap_scope(scope: type | None) -> None:
@@ -65,10 +65,14 @@ def _device(device: Any = None) -> torch.device:
     )
 
 
+def current_stream(tracker: Tracker) -> Stream:
+    card = tracker.card(_device())
+    return tracker.stream(card) if card and card is not HOST else tracker.order.stream("cpu", 0)
+
+
 def _stream(tracker: Tracker, stream: Any = None) -> Stream:
     if stream is None:
-        card = tracker.card(_device())
-        return tracker.stream(card) if card and card is not HOST else tracker.order.stream("cpu", 0)
+        return current_stream(tracker)
     if tracker.backward and (card := tracker.card(stream.device)) and card is not HOST:
         tracker.stream(card)  # Autograd may have moved to another stream since the last operator.
     return tracker.order.stream(str(stream.device), stream.stream_id)
@@ -79,17 +83,17 @@ def _state(tracker: Tracker, event: object) -> dict[str, Any]:
     return vars(event) if hasattr(event, "__dict__") else tracker.events.setdefault(id(event), {})
 
 
-def _mark(tracker: Tracker, event: object) -> tuple[Clock, str]:
-    owner, clock, where = _state(tracker, event).get("_devsafe_mark", (None, {}, ""))
-    return (clock, where) if owner is tracker.order else ({}, "was never recorded")
+def _mark(tracker: Tracker, event: object) -> tuple[Clock, Stream | None]:
+    """What the event stands for, and the stream on which it was recorded."""
+    owner, clock, stream = _state(tracker, event).get("_devsafe_mark", (None, {}, None))
+    return (clock, stream) if owner is tracker.order else ({}, None)
 
 
-def _host_wait(tracker: Tracker, call: Call, clock: Clock, covers: str) -> Any:
-    result = call()
+def _host_wait(tracker: Tracker, result: object, clock: Clock, flaw: str) -> Any:
     if result is not False:  # A query that answers True is as good as a wait.
         with tracker.lock:
             tracker.host_wait(clock)
-            tracker.order.remember_wait(covers, here())
+            tracker.order.remember_wait(flaw, here())
     return result
 
 
@@ -98,26 +102,28 @@ def _synchronize(tracker: Tracker, call: Call, device: Any = None) -> Any:
     name = str(_device(device))
     with tracker.lock:
         clock = tracker.order.device_clock(name)
-    return _host_wait(tracker, lambda: result, clock, f"covers only {name}")
+    return _host_wait(tracker, result, clock, f"covers only {name}")
 
 
 def _host_waits_for_stream(tracker: Tracker, call: Call, self: Any) -> Any:
     with tracker.lock:
         stream = _stream(tracker, self)
         clock = stream.clock()
-    return _host_wait(tracker, call, clock, f"covers only {stream.name}")
+    return _host_wait(tracker, _may_make_context(tracker, call), clock, f"covers only {stream.name}")
 
 
 def _host_waits_for_event(tracker: Tracker, call: Call, self: object) -> Any:
-    clock, where = _mark(tracker, self)
-    return _host_wait(tracker, call, clock, f"is for an event that {where}")
+    clock, stream = _mark(tracker, self)
+    flaw = "is for an event that was never recorded"
+    if stream:
+        flaw = f"is for an event that covers only what {stream.name} had been given when it was recorded"
+    return _host_wait(tracker, _may_make_context(tracker, call), clock, flaw)
 
 
 def _note_record(tracker: Tracker, event: object, stream: Any) -> None:
     with tracker.lock:
         on = _stream(tracker, stream)
-        where = f"covers only what {on.name} had been given when it was recorded"
-        _state(tracker, event)["_devsafe_mark"] = (tracker.order, on.clock(), where)
+        _state(tracker, event)["_devsafe_mark"] = (tracker.order, on.clock(), on)
         if _state(tracker, event).get("_devsafe_shared"):
             tracker.shared.hand_over(on.clock())
 
@@ -133,15 +139,18 @@ def _record_event(tracker: Tracker, call: Call, self: Any, event: object = None)
     return recorded
 
 
-def _stream_waits(tracker: Tracker, stream: Any, clock: Clock) -> None:
+def _stream_waits(tracker: Tracker, stream: Any, clock: Clock, awaited: Stream | None) -> None:
     with tracker.lock:
-        _stream(tracker, stream).wait(clock)
-        tracker.order.remember_wait("holds back a stream, not the host", here())
+        waiter, place = _stream(tracker, stream), here()
+        waiter.wait(clock)
+        if awaited:
+            waiter.waits[awaited] = waiter.tick, place
+        tracker.order.remember_wait("holds back a stream, not the host", place)
 
 
 def _event_wait(tracker: Tracker, call: Call, self: object, stream: Any = None) -> None:
     call()
-    _stream_waits(tracker, stream, _mark(tracker, self)[0])
+    _stream_waits(tracker, stream, *_mark(tracker, self))
 
 
 def _wait_event(tracker: Tracker, call: Call, self: Any, event: object) -> None:
@@ -151,14 +160,8 @@ def _wait_event(tracker: Tracker, call: Call, self: Any, event: object) -> None:
 def _wait_stream(tracker: Tracker, call: Call, self: Any, stream: Any) -> None:
     call()
     with tracker.lock:
-        _stream_waits(tracker, self, _stream(tracker, stream).clock())
-
-
-def _capture_end(tracker: Tracker, call: Call, self: object) -> None:
-    """Captured work does not run on the stream that captured it."""
-    call()
-    with tracker.lock:
-        tracker.host_wait(_stream(tracker).clock())
+        awaited = _stream(tracker, stream)
+        _stream_waits(tracker, self, awaited.clock(), awaited)
 
 
 def _set_device(tracker: Tracker, call: Call, device: Any) -> None:
@@ -181,8 +184,11 @@ def _switch_stream(tracker: Tracker, call: Call, *args: Any, **kwargs: Any) -> A
     return result
 
 
-def _backward(tracker: Tracker, call: Call, *args: Any, **kwargs: Any) -> Any:
-    with tracker.lock:
+def _backward(tracker: Tracker, call: Call, outputs: object, *args: Any, **kwargs: Any) -> Any:
+    with tracker.lock, _private.no_torch_function():
+        for memory in map(tracker.memory, tensors_in(args[0] if args else kwargs.get("grad_tensors"))):
+            if memory:
+                memory.is_gradient = True
         callers = [tracker.stream(card) for card in tracker.known_cards()]
         backward = tracker.backward = tracker.backward or Backward()
         backward.join(callers)

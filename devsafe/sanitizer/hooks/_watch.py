@@ -7,16 +7,19 @@ from functools import cache
 
 from devsafe._tools.inherit import when_imported
 from devsafe.sanitizer.hooks import (
-    _hooks,
+    _graphs,
     _ipc,
     _outcomes,
+    _patches,
     _processes,
     _reads,
     _storages,
     _threads,
+    _unseen,
     _waits,
     _works,
 )
+from devsafe.sanitizer.hooks._dispatch import mode
 from devsafe.sanitizer.hooks._tracker import Tracker
 from devsafe.sanitizer.report._journal import Journal
 
@@ -25,8 +28,8 @@ _undo = contextlib.ExitStack()
 
 def start(journal: Journal) -> None:
     """Watch from now on."""
-    _hooks.tracker = Tracker(journal, on_new_card=_install)
-    _undo.callback(_hooks.stop)
+    _patches.tracker = Tracker(journal, on_new_card=_install)
+    _undo.callback(_patches.stop)
     journal.enrol()
     _install()
     _await_imports()
@@ -35,7 +38,7 @@ def start(journal: Journal) -> None:
 
 @contextlib.contextmanager
 def watching(journal: Journal) -> Iterator[None]:
-    tracker = _hooks.tracker
+    tracker = _patches.tracker
     with contextlib.ExitStack() as undo:
         if tracker is None:
             undo.callback(_undo.close)
@@ -49,30 +52,41 @@ def watching(journal: Journal) -> Iterator[None]:
             tracker.asserted = []
             journal.enrol()
             forget_rank()
-            if not _hooks.mode.is_on():
+            if not mode.is_on():
                 _turn_on(undo)
         yield
 
 
 def forget_rank() -> None:
     """Look at the environment afresh at the next allocation."""
-    if _hooks.tracker:
-        _hooks.tracker.ranks.forget()
+    if _patches.tracker:
+        _patches.tracker.ranks.forget()
 
 
 def _install() -> None:
-    if _hooks.tracker:
-        for hooks in (_waits, _works, _reads, _storages, _ipc, _threads, _processes, _outcomes):
+    if _patches.tracker:
+        for hooks in (
+            _waits,
+            _graphs,
+            _unseen,
+            _works,
+            _reads,
+            _storages,
+            _ipc,
+            _threads,
+            _processes,
+            _outcomes,
+        ):
             hooks.install()
 
 
 def _turn_on(undo: contextlib.ExitStack) -> None:
-    _hooks.mode.turn_on()
-    undo.callback(_hooks.mode.turn_off)
+    mode.turn_on()
+    undo.callback(mode.turn_off)
 
 
 @cache
 def _await_imports() -> None:
-    for name in ("safetensors.torch", "pytest", "unittest.case", _storages.COMPILED_CODE):
+    for name in ("safetensors.torch", "pytest", "unittest.case", _storages.COMPILED_CODE, _unseen.TRITON):
         if name not in sys.modules:
             when_imported(name, _install)

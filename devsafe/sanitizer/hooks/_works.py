@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from devsafe.sanitizer.hooks import _collectives, _private
-from devsafe.sanitizer.hooks._hooks import paused, wrap
 from devsafe.sanitizer.hooks._operators import collective_kind
+from devsafe.sanitizer.hooks._patches import paused, wrap
 from devsafe.sanitizer.hooks._tracker import Tracker
 from devsafe.sanitizer.report._sites import here, site
 from devsafe.sanitizer.rules._ledger import Call as Entry
@@ -140,7 +140,7 @@ def _then(tracker: Tracker, call: Call, future: object, callback: Call) -> Any:
     promise = tracker.groups.futures.get(future)
     if promise is None:
         return call()
-    outcome = _Promise([], (promise,), promise.for_ddp)
+    outcome, given = _Promise([], (promise,), promise.for_ddp), here()
 
     def after_the_collective(done: object) -> Any:
         # torch runs it on a stream of its own, which has waited for the collective.
@@ -148,6 +148,9 @@ def _then(tracker: Tracker, call: Call, future: object, callback: Call) -> Any:
             tracker.groups.futures.setdefault(done, promise)
             promise.join(tracker)
         if promise.for_ddp:
+            with tracker.lock:
+                if tracker.known_cards():
+                    tracker.cannot_see("a callback that runs after a collective of a backward pass", given)
             with paused():
                 return callback(done)
         try:

@@ -8,22 +8,23 @@ from typing import Any
 from devsafe.sanitizer._library import DevsafeError
 
 FORMAT = 1
-RULES = (
-    "unwaited-read",
-    "early-overwrite",
-    "stream-race",
-    "early-free",
-    "mixed-devices",
-    "wrong-card",
-    "unsafe-export",
-    "mislabelled-import",
-    "unwaited-collective",
-    "mismatched-collectives",
-    "host-collective",
-    "shared-card",
-    "ipc-race",
-    "device-error",
-)
+RULES = {
+    "unwaited-read": "The host reads the target of a non-blocking download before waiting for it",
+    "early-overwrite": "The host overwrites the memory of a non-blocking copy before waiting for it",
+    "stream-race": "Two streams use the same bytes, one of them writing, with no wait between",
+    "early-free": "A tensor is freed, and its memory reused, while another stream may use it",
+    "stale-graph": "A CUDA graph is replayed after memory that it uses was freed",
+    "mixed-devices": "An operator gets tensors on different devices",
+    "wrong-card": "A rank uses another rank's GPU",
+    "unsafe-export": "A GPU tensor is sent as a handle where that does not work",
+    "mislabelled-import": "A handle is opened under the index of another GPU",
+    "unwaited-collective": "A tensor of an asynchronous collective is used before the wait",
+    "mismatched-collectives": "The ranks of a group make different collectives",
+    "host-collective": "A host tensor is given to an NCCL group",
+    "shared-card": "Two ranks of an NCCL group are on one GPU",
+    "ipc-race": "Two processes use the same bytes of a GPU, one of them writing, with no wait between",
+    "device-error": "torch raises another error about a device",
+}
 # torch raises an error for these, which a test may well be asking for.
 REFUSALS = ("mixed-devices", "mismatched-collectives", "host-collective", "shared-card", "device-error")
 NO_CARD = "no process used a GPU, so there was nothing to check"
@@ -35,19 +36,28 @@ class SanitizerError(DevsafeError):
 
 @dataclass(frozen=True)
 class Site:
-    """A line of the user's code and its part in a finding. `inside` is where a package it called acted."""
+    """A line of the user's code and its part in a finding.
+
+    `calls` are the lines that it led to: one in each installed package, outermost first, and then torch's if two
+    sites would otherwise look alike. `inside` is the innermost package's, or else torch's.
+    """
 
     role: str
     file: str
     line: int
     code: str = ""
     inside: str | None = None
+    calls: tuple[str, ...] = ()
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Site":
+        return cls(**{**fields, "calls": tuple(fields["calls"])})
 
     def __str__(self) -> str:
         here = os.path.join(os.getcwd(), "")
         lines = [f"  {self.role}: {self.file.removeprefix(here)}:{self.line}"]
         lines += [f"      {self.code}"] if self.code else []
-        lines += [f"      inside {self.inside}"] if self.inside else []
+        lines += [f"      inside {', then '.join(self.calls or [self.inside])}"] if self.inside else []
         return "\n".join(lines)
 
 
@@ -62,6 +72,10 @@ class Finding:
     count: int = 1
     processes: int = 1
 
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Finding":
+        return cls(**{**fields, "sites": tuple(map(Site.from_dict, fields["sites"]))})
+
     def __str__(self) -> str:
         repeats = f"{self.count:,} times" if self.count > 1 else ""
         repeats += f" in {self.processes} processes" if self.processes > 1 else ""
@@ -73,7 +87,7 @@ def identity(finding: Finding) -> tuple[object, ...]:
     """Repeats share this, whatever their shapes, cards and processes."""
     lines = [(site.file, site.line) for site in finding.sites[:2]]
     if len(lines) == 2 and lines[0] == lines[1]:  # One call, such as trainer.train(), may hold many faults.
-        return (finding.rule, *lines, *(site.inside for site in finding.sites[:2]))
+        return (finding.rule, *lines, *(site.calls[-1:] for site in finding.sites[:2]))
     return (finding.rule, *lines)
 
 
@@ -91,6 +105,7 @@ def merge(findings: Iterable[Finding]) -> list[Finding]:
 class Report:
     """What a check found, in order of first appearance.
 
+    `known` are the findings that a baseline lists, and `unseen` is work that ran where it cannot be checked.
     `processes` counts those that it followed, and `processes_on_cards` those of them that used an accelerator.
     """
 
@@ -98,10 +113,17 @@ class Report:
     silenced: list[Finding] = field(default_factory=list)
     processes: int = 0
     processes_on_cards: int = 0
+    known: list[Finding] = field(default_factory=list)
+    unseen: list[Site] = field(default_factory=list)
 
     @property
     def rules(self) -> set[str]:
         return {finding.rule for finding in self.findings}
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there was nothing to check."""
+        return not (self.processes_on_cards or self.findings or self.silenced or self.known)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -111,6 +133,9 @@ class Report:
         summary = f"devsafe sanitizer: {count or 'no'} finding{'' if count == 1 else 's'}"
         summary += f" in {self.processes} processes" if self.processes > 1 else ""
         summary += f" ({len(self.silenced)} silenced)" if self.silenced else ""
-        if self.processes and not (self.processes_on_cards or self.findings or self.silenced):
+        summary += f" ({len(self.known)} in the baseline)" if self.known else ""
+        if self.unseen:
+            summary += "\n".join([", but it could not check this work:", *map(str, self.unseen)])
+        elif self.processes and self.is_empty:
             summary += f", but {NO_CARD}"
         return "\n\n".join([*map(str, self.findings), summary])

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from devsafe.sanitizer.report._findings import RULES, Finding, Site
+from devsafe.sanitizer.report._statements import statement_at
 
 VARIABLE = "DEVSAFE_IGNORE"
 _PATTERN = re.compile(r"([^:]*)(?::(.+?)(?::(\d+))?)?")
@@ -14,7 +15,10 @@ _COMMENT = re.compile(r"#\s*devsafe:\s*ignore\[([^\]]*)\]")
 
 def patterns(given: str | Iterable[str]) -> list[str]:
     """The given patterns and those of the environment, each checked."""
-    listed = [*([given] if isinstance(given, str) else given), os.environ.get(VARIABLE, "")]
+    return checked([*([given] if isinstance(given, str) else given), os.environ.get(VARIABLE, "")])
+
+
+def checked(listed: Iterable[str]) -> list[str]:
     found = [pattern.strip() for entry in listed for pattern in entry.split(",") if pattern.strip()]
     for pattern in found:
         match = _PATTERN.fullmatch(pattern)
@@ -28,8 +32,7 @@ def patterns(given: str | Iterable[str]) -> list[str]:
 
 def is_silenced(finding: Finding, ignore: Iterable[str]) -> bool:
     for site in finding.sites:
-        comment = _COMMENT.search(site.code)
-        if comment and finding.rule in re.split(r"[\s,]+", comment[1]):
+        if finding.rule in re.split(r"[\s,]+", ",".join(_COMMENT.findall(statement_at(site).source))):
             return True
     for match in filter(None, map(_PATTERN.fullmatch, ignore)):
         rule, file, line = match.groups()
@@ -39,6 +42,6 @@ def is_silenced(finding: Finding, ignore: Iterable[str]) -> bool:
 
 
 def _is_at(site: Site, file: str, line: str | None) -> bool:
-    places = [f"{site.file}:{site.line}", site.inside or ""]
+    places = [f"{site.file}:{site.line}", site.inside or "", *site.calls]
     tail = f"{file.removeprefix('./').lstrip('/')}:{line or '*'}"
     return any(fnmatchcase("/" + place.replace(os.sep, "/"), f"*/{tail}") for place in places if place)

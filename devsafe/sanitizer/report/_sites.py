@@ -18,13 +18,21 @@ from devsafe.sanitizer.report._findings import Site
 
 # A piece of code, and an instruction in it.
 Line = tuple[CodeType, int]
-# The innermost line of the user's code, of an installed package that acted for it, and of torch that acted for that.
-Place = tuple[Line | None, Line | None, Line | None]
-NOWHERE: Place = (None, None, None)
+# The innermost line of the user's code; that of each installed package that acted for it, from the innermost
+# package outward; and that of torch which acted for them.
+Place = tuple[Line | None, tuple[Line, ...], Line | None]
+NOWHERE: Place = (None, (), None)
 
-_USER, _PACKAGE, _TORCH, _PLUMBING = range(1, 5)
+# The kinds of files. Each installed package has a number of its own, above these.
+_PLUMBING, _TORCH, _SPAWNER, _USER = range(1, 5)
 _DEVSAFE = str(Path(__file__).absolute().parents[2])
-_TOOLS = ("sanitizer/", "sim/", "_tools/cli/", "_tools/inherit/")  # the rest of devsafe is the library
+_TOOLS = (
+    "sanitizer/",
+    "sim/",
+    "_tools/cli/",
+    "_tools/inherit/",
+    "_tools/pytest_",
+)  # the rest of devsafe is the library
 _GENERATED = ("<string>", "<frozen", "<eval_with_key", "<attrs", "<@beartype", "<decorator-gen")
 # These parts of torch only pass a call on.
 _THIN_LAYERS = (
@@ -44,7 +52,7 @@ _THIN_LAYERS = (
     "utils/_",
 )
 _kinds: dict[str, int] = {}
-_not_users: set[str] = set()
+_packages: dict[str, int] = {}
 # Autograd's own threads have no Python stack, so their work is put down to the call of backward().
 backward_calls = [NOWHERE]
 # Gives the parent's line that started this process, for what happens before any of the user's code runs in it.
@@ -54,25 +62,29 @@ process_start: Callable[[], Site | None] = lambda: None  # noqa: E731
 def here(frame: Any = None) -> Place:
     """The place of the running code. A thread with none of the user's code gets the line that gave it its work."""
     frame = frame or sys._getframe(1)
-    package = inner = None
+    packages: tuple[Line, ...] = ()
+    inner, package = None, 0
     while frame is not None:
         code = frame.f_code
         kind = _kinds.get(code.co_filename) or _learn(code.co_filename)
-        if kind == _USER:
-            return (code, frame.f_lasti), None, inner
-        if kind == _PACKAGE:
-            package = code, frame.f_lasti
-            break
-        if kind == _TORCH and inner is None:
-            inner = code, frame.f_lasti
-        frame = frame.f_back
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if file not in _not_users and (_kinds.get(file) or _learn(file)) == _USER:
-            return (frame.f_code, frame.f_lasti), package, inner
+        if kind <= _TORCH:
+            if not package and kind == _TORCH and inner is None:
+                inner = code, frame.f_lasti
+        elif kind > _USER:
+            if kind != package:
+                package = kind
+                packages += ((code, frame.f_lasti),)
+        elif kind == _USER:
+            return (code, frame.f_lasti), packages, inner
+        else:
+            break  # Whatever launched this process did not ask for the work.
         frame = frame.f_back
     cause = getattr(threading.current_thread(), "_devsafe_cause", None) or backward_calls[-1]
-    return cause[0], package or cause[1], inner or cause[2]
+    return cause[0], packages or cause[1], inner or cause[2]
+
+
+def is_inductors(place: Place) -> bool:
+    return place[2] is not None and _short(place[2]).startswith("torch/_inductor/")
 
 
 def raised_at(error: BaseException) -> Place:
@@ -105,36 +117,45 @@ def sites(*parts: tuple[str, Place | None]) -> tuple[Site, ...]:
     """The sites of one finding, from their roles and places. Where two would look alike, torch's lines are given."""
     known = [(role, place) for role, place in parts if place]
     plain = tuple(site(role, place) for role, place in known)
-    if len({(entry.file, entry.line, entry.inside) for entry in plain}) == len(plain):
+    if len({(entry.file, entry.line, entry.calls) for entry in plain}) == len(plain):
         return plain
-    return tuple(site(role, (user, inner or package, None)) for role, (user, package, inner) in known)
+    return tuple(site(role, place, with_torch=True) for role, place in known)
 
 
-def site(role: str, place: Place) -> Site:
-    user, package, inner = place
+def site(role: str, place: Place, with_torch: bool = False) -> Site:
+    user, packages, inner = place
+    # A package may call another and be called back. Its innermost line is the one that acted.
+    acting: dict[int, str] = {}
+    for line in packages:
+        acting.setdefault(_kinds[line[0].co_filename], _short(line))
+    calls = list(reversed(acting.values()))
+    if inner and (with_torch or not (user or packages)):
+        calls.append(_short(inner))
+    inside = _short(packages[0]) if packages else next(iter(calls), None)
     if user:
-        return _site_at(role, user, package)
-    if start := process_start():
-        return replace(start, role=f"{role}, in the process started at", inside=_short(package or inner))
-    if line := package or inner:
-        return _site_at(role, line, None)
-    return Site(role, "<inside torch or Python>", 0)
+        found = _site_at(role, user)
+    elif start := process_start():
+        ending = ", started at" if role.endswith("process") else " in the process started at"
+        found = replace(start, role=role + ending)
+    elif innermost := next(iter(packages), inner):
+        found = _site_at(role, innermost)
+        if len(calls) == 1:
+            return found
+    else:
+        found = Site(role, "<inside torch or Python>", 0)
+    return replace(found, inside=inside, calls=tuple(calls))
 
 
-def _site_at(role: str, line: Line, inside: Line | None) -> Site:
+def _site_at(role: str, line: Line) -> Site:
     file, number = line[0].co_filename, _number(line)
     if file == "<string>":
         program = _command_line_program().splitlines()
-        return Site(
-            role, "<python -c>", number, "".join(program[number - 1 : number]).strip(), _short(inside)
-        )
-    return Site(role, file, number, linecache.getline(file, number).strip(), _short(inside))
+        return Site(role, "<python -c>", number, "".join(program[number - 1 : number]).strip())
+    return Site(role, file, number, linecache.getline(file, number).strip())
 
 
-def _short(line: Line | None) -> str | None:
-    if line is None:
-        return None
-    return f"{_within_packages(line[0].co_filename)}:{_number(line)}"
+def _short(line: Line) -> str:
+    return f"{within_packages(line[0].co_filename)}:{_number(line)}"
 
 
 def _number(line: Line) -> int:
@@ -151,10 +172,12 @@ def _command_line_program() -> str:
 
 
 def _learn(file: str) -> int:
-    kind = _kinds[file] = _classify(file)
-    if kind != _USER:
-        _not_users.add(file)
-    return kind
+    _kinds[file] = _classify(file)
+    return _kinds[file]
+
+
+def _package(name: str) -> int:
+    return _packages.setdefault(name, _USER + 1 + len(_packages))
 
 
 def _classify(file: str) -> int:
@@ -168,16 +191,18 @@ def _classify(file: str) -> int:
     if part := _below(file, _DEVSAFE):
         if part.startswith("_notebooks/"):
             return _USER  # an installed package carries the notebooks' own code
-        return _PLUMBING if part.startswith(_TOOLS) else _PACKAGE
+        return _PLUMBING if part.startswith(_TOOLS) else _package("devsafe")
     if part := _below(file, os.path.dirname(sys.modules["torch"].__file__ or "")):
         return _PLUMBING if part.startswith(_THIN_LAYERS) else _TORCH
-    if _within_packages(file) != file:
-        return _PACKAGE
-    return _PLUMBING if _below(file, sysconfig.get_path("stdlib")) else _USER
+    if within_packages(file) != file:
+        return _package(within_packages(file).partition("/")[0])
+    if part := _below(file, sysconfig.get_path("stdlib")):
+        return _SPAWNER if part == "multiprocessing/spawn.py" else _PLUMBING
+    return _USER
 
 
 @cache
-def _within_packages(file: str) -> str:
+def within_packages(file: str) -> str:
     """The path from the folder where the file was installed, or the path unchanged."""
     folders = [os.path.dirname(_DEVSAFE)] if _below(file, _DEVSAFE) else []
     folders += filter(_holds_packages, map(os.path.abspath, sys.path))

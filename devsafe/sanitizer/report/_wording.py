@@ -1,12 +1,34 @@
 """What each rule says: what happened, where, and the fix."""
 
+import os
 import re
 from dataclasses import replace
+from typing import NamedTuple
 
 from devsafe.sanitizer.report._findings import Finding, Site
 from devsafe.sanitizer.report._sites import Place, site, sites
 from devsafe.sanitizer.rules._ledger import Call
-from devsafe.sanitizer.rules._order import Race
+from devsafe.sanitizer.rules._order import Access, Race
+
+
+def _editable(where: Site) -> list[str]:
+    """The lines that led to it, from the user's inward, but for torch's own."""
+    lines = [f"{os.path.basename(where.file)}:{where.line}", *where.calls]
+    return [line for line in lines if not line.startswith("torch/")]
+
+
+def _apart(where: Site, other: Site) -> str:
+    """The outermost line that led to `where` and not to `other`, so that a change there falls between the two."""
+    mine, theirs = _editable(where), _editable(other)
+    return next((line for line in mine if line not in theirs), mine[-1])
+
+
+def _are_one_call_of_torch(first: Site, second: Site) -> bool:
+    return _editable(first) == _editable(second) and first.calls != second.calls
+
+
+def _did(write: bool) -> str:
+    return "written" if write else "read"
 
 
 def race(race: Race) -> Finding:
@@ -14,58 +36,100 @@ def race(race: Race) -> Finding:
         return _unwaited_collective(race)
     if race.stream is None:
         return _host_race(race)
-    earlier, actor = race.earlier, race.stream.name
-    before = "written" if earlier.write else "read"
     if race.rule == "early-free":
-        return Finding(
-            race.rule,
-            f"a tensor was freed while {earlier.stream.name} may still use it, and {actor} may reuse it",
-            "call tensor.record_stream(stream) for the stream that uses it, or wait for that stream first.",
-            sites(("freed", race.site), (before, earlier.site), ("next allocation", race.reused)),
-        )
-    now = "written" if race.write else "read"
+        return _early_free(race, race.stream.name)
+    return _stream_race(race, race.stream.name)
+
+
+def _with_wait(race: Race, *parts: tuple[str, Place]) -> tuple[Site, ...]:
+    if race.wrong_wait:
+        return sites(*parts, (f"this wait {race.wrong_wait.flaw}", race.wrong_wait.site))
+    return sites(*parts)
+
+
+def _stream_race(race: Race, actor: str) -> Finding:
+    now, before, other = _did(race.write), _did(race.earlier.write), race.earlier.stream.name
+    where = _with_wait(
+        race, (f"{now} on {actor}", race.site), (f"{before} earlier on {other}", race.earlier.site)
+    )
+    late, early = _apart(where[0], where[1]), _apart(where[1], where[0])
     return Finding(
         race.rule,
-        f"a tensor was {before} on {earlier.stream.name} and then {now} on {actor}, with no wait between",
-        "call second_stream.wait_stream(first_stream) between the two.",
-        sites((now, race.site), (f"{before} earlier", earlier.site)),
+        f"a tensor was {before} on {other} and then {now} on {actor}, with no wait between",
+        f"after {early} and before {late}, make {actor} wait for {other}.",
+        where,
+    )
+
+
+def _early_free(race: Race, home: str) -> Finding:
+    user = race.earlier.stream.name
+    where = sites(
+        ("freed", race.site),
+        (f"{_did(race.earlier.write)} on {user}", race.earlier.site),
+        (f"next allocation on {home}", race.reused),
+    )
+    return Finding(
+        race.rule,
+        f"a tensor was freed while {user} may still use it, and {home} may reuse it",
+        f"call the tensor's record_stream with {user} before it is freed, "
+        f"or make {home} wait for that stream between the use and the next allocation.",
+        where,
     )
 
 
 def _unwaited_collective(race: Race) -> Finding:
-    now = "written" if race.write else "read"
-    where = f" on {race.stream.name}" if race.stream and not race.stream.collective else ""
+    now = _did(race.write)
+    stream = race.stream.name if race.stream and not race.stream.collective else ""
+    where = sites((now, race.site), ("collective started", race.earlier.site))
     return Finding(
         "unwaited-collective",
-        f"a tensor was {now}{where} while an asynchronous collective may still "
+        f"a tensor was {now}{stream and f' on {stream}'} while an asynchronous collective may still "
         + ("write to it" if race.earlier.write else "read it"),
-        "call work.wait() first, while the stream that uses the tensor is current.",
-        sites((now, race.site), ("collective started", race.earlier.site)),
+        f"before {_apart(*where)}, call this collective's wait(){stream and f' while {stream} is current'}.",
+        where,
     )
 
 
 def _host_race(race: Race) -> Finding:
-    device = race.earlier.stream.device
+    stream = race.earlier.stream
     action = "overwritten" if race.write else "read"
     what = "host memory was" if race.earlier.write else "the source of an upload was"
-    copy = f"copy {'from' if race.earlier.write else 'to'} {device}"
-    parts = [(action, race.site), (f"copy started on {race.earlier.stream.name}", race.earlier.site)]
-    if race.wrong_wait:
-        parts.append((f"this wait {race.wrong_wait.covers}", race.wrong_wait.site))
-    return Finding(
-        race.rule,
-        f"{what} {action} before its non-blocking {copy} was waited for",
-        f'call devsafe.synchronize("{device}") between the two, or copy with non_blocking=False.',
-        sites(*parts),
+    copy = f"copy {'from' if race.earlier.write else 'to'} {stream.device}"
+    where = _with_wait(race, (action, race.site), (f"copy started on {stream.name}", race.earlier.site))
+    blocking = f"make the copy at {_editable(where[1])[-1]} with non_blocking=False"
+    fix = (
+        f"before {_apart(where[0], where[1])}, make the host wait for {stream.name}, "
+        f'as devsafe.synchronize("{stream.device}") does; or {blocking}.'
     )
+    if _are_one_call_of_torch(where[0], where[1]):
+        fix = f"{blocking}. torch uses the memory before that call returns, so no wait after it can help."
+    return Finding(race.rule, f"{what} {action} before its non-blocking {copy} was waited for", fix, where)
 
 
-def numpy_overwrite(device: str, exposed: Place, upload: Place) -> Finding:
+def numpy_overwrite(upload: Access, exposed: Place) -> Finding:
+    device = upload.stream.device
     return Finding(
         "early-overwrite",
         f"the source of an upload was changed through NumPy before its copy to {device} was waited for",
-        f'call devsafe.synchronize("{device}") before refilling the array, or copy with non_blocking=False.',
-        sites(("copy started", upload), ("array taken", exposed)),
+        f"before refilling the array, make the host wait for {upload.stream.name}, "
+        f'as devsafe.synchronize("{device}") does; or copy with non_blocking=False.',
+        sites(("copy started", upload.site), ("array taken", exposed)),
+    )
+
+
+def stale_graph(write: bool, replayed: Place, freed: Place, captured: Place, began: Place) -> Finding:
+    where = sites(
+        ("replayed", replayed),
+        ("freed", freed),
+        (f"{_did(write)} in the capture", captured),
+        ("capture began", began),
+    )
+    return Finding(
+        "stale-graph",
+        f"a replayed CUDA graph {'writes to' if write else 'reads'} memory that was freed after it was captured",
+        f"keep the tensor that {_apart(where[1], where[0])} drops, and give it new values with copy_(); "
+        "or capture the graph again after that line.",
+        where,
     )
 
 
@@ -81,17 +145,52 @@ def mixed_devices(
         "mixed-devices",
         f"{operator} got {stray} among tensors on {target}"
         + ("" if created else ", made before the check began"),
-        f'create it with device="{target}", or pass its batch through devsafe.move(batch, "{target}").',
+        f'create it with device="{target}", or move its module there, or pass its batch through '
+        f'devsafe.move(batch, "{target}").',
         sites(*parts),
     )
 
 
-def wrong_card(what: str, device: str, own: str, reason: str, where: Site) -> Finding:
+def mixed_gpus(operator: str, used: Place, created: dict[str, Place | None]) -> Finding:
+    """Nothing says which of two GPUs was meant, so neither tensor is blamed."""
     return Finding(
-        "wrong-card",
-        f"a rank whose card is {own} {what} on {device}. {reason}",
-        "call set_device(devsafe.resolve_device()) first, in each thread; load files with devsafe.load().",
-        (where,),
+        "mixed-devices",
+        f"{operator} got tensors on {' and '.join(created)}",
+        "give the GPU that you mean, with its index, to the line that put a tensor on the other one.",
+        sites(
+            ("used", used), *((f"a tensor was put on {device}", place) for device, place in created.items())
+        ),
+    )
+
+
+class Selection(NamedTuple):
+    """What a thread had done about its GPU when it used one."""
+
+    current: int
+    chosen: int | None  # by its latest set_device
+    is_main_thread: bool
+
+
+def wrong_card(what: str, device: str, own: list[str], reason: str, where: Site, at: Selection) -> Finding:
+    indices, line = [int(name.rpartition(":")[2]) for name in own], _editable(where)[-1]
+    if at.current in indices or at.chosen in indices:
+        fix = (
+            f'give {line} the device "{own[0]}", or load its file with devsafe.load(). The right GPU is selected, '
+            f'but that line asks for {device}: safetensors takes "cuda" for the first GPU, and torch.load '
+            "returns each tensor to the GPU that it was saved from."
+        )
+        if what != "allocated":
+            fix = f'make {line} use "{own[0]}". The right GPU is selected, but that line uses {device}.'
+    elif at.chosen is not None:
+        fix = f'this thread selected GPU {at.chosen}. Give that set_device "{own[0]}" instead.'
+    elif at.is_main_thread:
+        fix = f'before {_editable(where)[0]}, call set_device("{own[0]}"). devsafe.resolve_device() gives that GPU.'
+    else:
+        fix = (
+            f'call set_device("{own[0]}") at the start of this thread. A new thread begins on the first GPU.'
+        )
+    return Finding(
+        "wrong-card", f"a rank whose GPU is {' or '.join(own)} {what} on {device}. {reason}", fix, (where,)
     )
 
 
@@ -105,11 +204,11 @@ def unsafe_export(device: str, reason: str, exported: Place, created: Place | No
 
 
 def mislabelled_import(device: str, card: str, found: str | None, received: Place, sent: Site) -> Finding:
-    mine = f"is card {found}" if found else "does not exist"
+    mine = f"is {found}" if found else "does not exist"
     return Finding(
         "mislabelled-import",
-        f"a tensor on card {card} was received as {device}, which in the receiver {mine}",
-        "send devsafe.share(obj), which finds the card by UUID, or give both processes the same mask.",
+        f"a tensor on {card} was received as {device}, which in the receiver {mine}",
+        "send devsafe.share(obj), which finds the GPU by UUID, or give both processes the same mask.",
         (site("received", received), sent),
     )
 
@@ -118,7 +217,8 @@ def ipc_race(now: Site, earlier: Site) -> Finding:
     return Finding(
         "ipc-race",
         "GPU memory that two processes share was used by one while the other's work on it was not waited for",
-        "in both processes, synchronize before signalling the other one; or send devsafe.share(obj) each time.",
+        f"make the other process synchronize after {_editable(earlier)[-1]} and only then signal this one, "
+        "which waits for that signal; or send devsafe.share(obj) each time.",
         (now, earlier),
     )
 
@@ -135,7 +235,7 @@ def mismatch(calls: dict[int, Call | None]) -> Finding:
         "mismatched-collectives",
         f"the ranks of a group are out of step: {', '.join(accounts)}",
         "make the same collectives on every rank, in the same order, with the same sizes and dtypes.",
-        tuple(replace(call.site, role=f"rank {rank}") for rank, call in ranked if call),
+        tuple(replace(call.site, role=f"rank {rank}{call.site.role}") for rank, call in ranked if call),
     )
 
 

@@ -115,4 +115,4 @@ class Ledger:
             found, fields = json.loads(cell[4:])
         except (FileNotFoundError, ValueError):
             return None
-        return Call(**{**fields, "site": Site(**fields["site"])}) if found == number else None
+        return Call(**{**fields, "site": Site.from_dict(fields["site"])}) if found == number else None

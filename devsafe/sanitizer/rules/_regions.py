@@ -7,7 +7,7 @@ from functools import lru_cache
 Region = tuple[int, Sequence[int], Sequence[int], int]
 # (first byte, bytes in each unbroken run, (stride, count) from the widest stride down).
 _Runs = tuple[int, int, tuple[tuple[int, int], ...]]
-EVERYTHING: Region = (0, (2**62,), (1,), 1)
+_EVERYTHING: Region = (0, (2**62,), (1,), 1)
 
 
 def whole(nbytes: int) -> Region:
@@ -20,8 +20,9 @@ def span(region: Region) -> tuple[int, int] | None:
     return None if steps else (start, length)
 
 
-def overlap(first: Region, second: Region) -> bool:
-    """Exact, so that two columns of one buffer are not taken for the same memory."""
+def overlap(first: Region | None, second: Region | None) -> bool:
+    """Exact, so that two columns of one buffer are not taken for the same memory. None is all of the storage."""
+    first, second = first or _EVERYTHING, second or _EVERYTHING
     return 0 not in first[1] and 0 not in second[1] and _meet(_runs(first), _runs(second))
 
 

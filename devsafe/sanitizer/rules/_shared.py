@@ -7,19 +7,19 @@ to another process says nothing about that work, so an access that meets a liste
 import contextlib
 import os
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from devsafe.sanitizer.report import _journal, _wording
 from devsafe.sanitizer.report._findings import Finding, Site
 from devsafe.sanitizer.report._sites import Place, site
-from devsafe.sanitizer.rules._order import REGIONS_KEPT, Clock, Stream
-from devsafe.sanitizer.rules._regions import Region, overlap
+from devsafe.sanitizer.rules._order import REGIONS_KEPT, Clock, Part, Stream
+from devsafe.sanitizer.rules._regions import overlap
 
 _LISTED = REGIONS_KEPT // 16  # The list is rewritten at each new entry.
 # By (stream, is a write, region): the latest tick, and what the other processes are told.
-_Unfinished = dict[tuple[Stream, bool, Region], tuple[int, dict[str, Any]]]
+_Unfinished = dict[tuple[Stream, bool, Part], tuple[int, dict[str, Any]]]
 
 
 class Shared:
@@ -27,25 +27,25 @@ class Shared:
         self.report = report
         self._unfinished: dict[Path, _Unfinished] = {}
 
-    def access(self, folder: Path, stream: Stream, region: Region, write: bool, place: Place) -> None:
+    def access(self, folder: Path, stream: Stream, region: Part, write: bool, place: Place) -> None:
         mine, key = self._unfinished.setdefault(folder, {}), (stream, write, region)
         if key in mine:  # It has been listed all along, so a rival would have found it.
             mine[key] = stream.tick, mine[key][1]
             return
         if len(mine) >= _LISTED:
             del mine[next(iter(mine))]
-        now = site("written" if write else "read", place)
-        mine[key] = stream.tick, {"write": write, "region": region, "site": asdict(now)}
+        action = "written" if write else "read"
+        listed = site(f"{action} by another process", place)
+        mine[key] = stream.tick, {"write": write, "region": region, "site": asdict(listed)}
         # List first and look second: then of two processes at least one sees the other.
         self._publish(folder)
         for entry in _listed_by_others(folder):
-            offset, shape, strides, itemsize = entry["region"]
-            theirs = (offset, tuple(shape), tuple(strides), itemsize)
+            theirs = entry["region"]
+            if theirs:
+                offset, shape, strides, itemsize = theirs
+                theirs = (offset, tuple(shape), tuple(strides), itemsize)
             if (write or entry["write"]) and overlap(region, theirs):
-                earlier = Site(**entry["site"])
-                self.report(
-                    _wording.ipc_race(now, replace(earlier, role=f"{earlier.role} by another process"))
-                )
+                self.report(_wording.ipc_race(site(action, place), Site.from_dict(entry["site"])))
                 return
 
     def drop_finished(self) -> None:

@@ -1,4 +1,4 @@
-"""Catches an upload whose source is refilled through a NumPy array, which torch never hears of.
+"""Catches an upload whose source is refilled through a plain NumPy array or by compiled code, where no hook runs.
 
 The source gets a checksum when the copy starts, and another when the host has waited for it.
 """
@@ -15,7 +15,7 @@ from devsafe.sanitizer.report import _wording
 from devsafe.sanitizer.report._findings import Finding
 from devsafe.sanitizer.report._sites import Place
 from devsafe.sanitizer.rules._order import Access, Buffer, unordered
-from devsafe.sanitizer.rules._regions import Region, span
+from devsafe.sanitizer.rules._regions import Region, span, whole
 
 
 class _Upload(NamedTuple):
@@ -27,7 +27,7 @@ class _Upload(NamedTuple):
     exposed: Place
 
 
-class Arrays:
+class Checksums:
     def __init__(self, report: Callable[[Finding], object]) -> None:
         self.report = report
         self.exposed: weakref.WeakKeyDictionary[Buffer, Place] = weakref.WeakKeyDictionary()
@@ -38,7 +38,7 @@ class Arrays:
         first = buffer not in self.exposed
         self.exposed[buffer] = place
         for access, region in unordered(buffer, None) if first else ():
-            self.watch(storage, buffer, region, access)
+            self.watch(storage, buffer, region or whole(storage.nbytes()), access)
 
     def watch(self, storage: torch.UntypedStorage, buffer: Buffer, region: Region, copy: Access) -> None:
         # A download that is still under way will change the bytes with good right.
@@ -57,9 +57,7 @@ class Arrays:
             if upload.copy.tick > upload.copy.stream.done:
                 self.uploads.append(upload)
             elif _checksum(upload.storage, upload.region) != upload.checksum:
-                self.report(
-                    _wording.numpy_overwrite(upload.copy.stream.device, upload.exposed, upload.copy.site)
-                )
+                self.report(_wording.numpy_overwrite(upload.copy, upload.exposed))
 
 
 def _checksum(storage: torch.UntypedStorage, region: Region) -> int:
