@@ -75,7 +75,7 @@ def test_looking_and_viewing_are_no_reads():
             *np.split(array, 2),
             array.view(np.int32),
         ]
-        assert len(array) == 2 and np.shape(array) == np.zeros_like(array).shape
+        assert len(array[0]) == 3 and host.numpy().shape == np.shape(array) == np.zeros_like(array).shape
         torch.cuda.synchronize()
         assert all(view.any() for view in views)
     assert not report.unseen

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from devsafe.sanitizer.hooks import _private
 from devsafe.sanitizer.hooks._operators import Operator, indexing_waits, is_dense, tensors_in, uses_of
 from devsafe.sanitizer.hooks._tracker import HOST, UNSEEN_READS, Memory, Tracker, region
 from devsafe.sanitizer.report._sites import Place
@@ -37,7 +38,9 @@ def apply(
 
 def attempted(tracker: Tracker, operator: Operator, args: Any, kwargs: dict[str, Any], place: Place) -> None:
     """An operator has raised, perhaps at values that had not arrived. It leaves no work behind."""
-    if operator.copies or operator.collective:  # These never look at values.
+    if (
+        operator.copies or operator.collective or operator.composite
+    ):  # These do not look at values themselves.
         return
     for tensor, write in uses_of(operator, args, kwargs):
         memory = tracker.memory(tensor) if is_dense(tensor) else None
@@ -55,15 +58,15 @@ def kernel(
     for tensor, write in uses:
         try:
             storage = tensor.untyped_storage()
+            memory = tracker.memory_of(storage)
+            if memory is None:
+                continue
             size = tensor.nbytes
             # An expanded tensor may be as large as its storage without covering it.
             covers = size and size == storage.nbytes() and (write or 0 not in tensor.stride())
             part = None if covers else region(tensor)
         except RuntimeError:
             _opaque(tracker, tensor, place)
-            continue
-        memory = tracker.memory_of(storage)
-        if memory is None:
             continue
         if memory.card is HOST:
             parent = parent or memory
@@ -99,7 +102,7 @@ def kernel(
 
 
 def _opaque(tracker: Tracker, tensor: Tensor, place: Place) -> None:
-    if tracker.card(tensor.device) not in (HOST, None):
+    if not _private.is_fake(tensor) and tracker.card(tensor.device) not in (HOST, None):
         tracker.cannot_see("an operator on a sparse or nested tensor", place)
 
 

@@ -4,13 +4,14 @@ Such a view is a subclass of ndarray that does all its work on a plain array. On
 """
 
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from devsafe.sanitizer.hooks import _patches
-from devsafe.sanitizer.hooks._tracker import UNSEEN_READS, Memory
+from devsafe.sanitizer.hooks._tracker import UNSEEN_READS, Memory, Tracker
 from devsafe.sanitizer.report._sites import Place, here
 from devsafe.sanitizer.rules._order import Access, conflict
 from devsafe.sanitizer.rules._regions import Region
@@ -52,19 +53,19 @@ _LOOK |= {"empty_like", "zeros_like", "ones_like", "full_like"}
 class Mirror(np.ndarray):
     _memory: Memory | None = None
     _start = 0  # the address of the storage's first byte
-    # A download that was under way when this view was made, and where that was, until a use of the view is seen.
-    _unused_since: tuple[Access, Place] | None = None
+    _if_unused: Any = None  # the finalizer of a view that was made during a download
 
     def __array_finalize__(self, parent: object) -> None:
         if isinstance(parent, Mirror) and np.may_share_memory(_plain(self), _plain(parent)):
             self._memory, self._start = parent._memory, parent._start
-            parent._unused_since = None
+            parent._note_use()
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         return _apply(getattr(ufunc, method), args, kwargs, writes_first=method == "at")
 
     def __array_function__(self, function: Any, types: object, args: Any, kwargs: Any) -> Any:
         if function.__name__ in _LOOK:
+            self._note_use()
             return function(*_plain(args), **_plain(kwargs))
         return _apply(function, args, kwargs, writes_first=function.__name__ in _WRITE)
 
@@ -82,20 +83,19 @@ class Mirror(np.ndarray):
         # Which elements an array of indices hits is not worked out, so the checksum judges such a write.
         if all(map(_is_basic, index if isinstance(index, tuple) else (index,))):
             self._judge(self._select(index), write=True)
-        self._unused_since = None
+        self._note_use()
         _apply(_plain(self).__setitem__, (index, value), {})
 
     def __iter__(self) -> Any:
         return map(self.__getitem__, range(len(self)))
 
-    def __del__(self) -> None:
-        """Compiled code reads a view unseen, as in `batch[3] = view`. One that is gone before the wait was read so."""
-        tracker = _patches.tracker
-        if tracker and self._unused_since:
-            download, place = self._unused_since
-            with tracker.lock:
-                if download.tick > download.stream.done and download.stream in tracker.order.streams.values():
-                    tracker.order.host_race(download, False, place)
+    def __len__(self) -> int:
+        self._note_use()
+        return len(_plain(self))
+
+    def _note_use(self) -> None:
+        if self._if_unused:
+            self._if_unused.detach()
 
     def _select(self, index: Any) -> np.ndarray:
         """A plain view that holds all that `index` picks."""
@@ -106,7 +106,7 @@ class Mirror(np.ndarray):
         return _plain(self)[(*leading, ...)]
 
     def _view(self, array: np.ndarray) -> "Mirror":
-        self._unused_since = None
+        self._note_use()
         return mirror(array, self._memory, self._start)
 
     def _region(self, array: np.ndarray) -> Region:
@@ -118,14 +118,12 @@ class Mirror(np.ndarray):
         return first, (*array.shape, array.itemsize), (*map(abs, array.strides), 1), 1
 
     def _judge(self, array: np.ndarray, write: bool) -> None:
-        self._unused_since = None
+        self._note_use()
         tracker, memory = _patches.tracker, self._memory
         if tracker and memory and memory.order is tracker.order:
             with tracker.lock:
                 tracker.host_access(memory, self._region(array), write, here())
-                if memory.unread_view:
-                    tracker.can_see(UNSEEN_READS, memory.unread_view.taken)
-                    memory.unread_view = None
+                _note_followed(tracker, memory)
 
 
 def mirror(array: np.ndarray, memory: Memory | None, start: int) -> Mirror:
@@ -133,11 +131,28 @@ def mirror(array: np.ndarray, memory: Memory | None, start: int) -> Mirror:
     view = array.view(Mirror)
     view._memory, view._start = memory, start
     tracker = _patches.tracker
-    if tracker and memory:
+    if tracker and memory and memory.order is tracker.order:
         with tracker.lock:
             if download := conflict(memory, view._region(array), False, None):
-                view._unused_since = download, here()
+                view._if_unused = weakref.finalize(view, _judge_unused, memory, download, here())
+                if memory.unread_view:
+                    tracker.cannot_see(UNSEEN_READS, memory.unread_view.taken)
     return view
+
+
+def _judge_unused(memory: Memory, download: Access, made: Place) -> None:
+    """Compiled code reads a view unseen, as in `batch[3] = view`. One that is gone before the wait was read so."""
+    tracker = _patches.tracker
+    if tracker and memory.order is tracker.order and download.tick > download.stream.done:
+        with tracker.lock:
+            tracker.order.host_race(download, False, made)
+            _note_followed(tracker, memory)
+
+
+def _note_followed(tracker: Tracker, memory: Memory) -> None:
+    if memory.unread_view:
+        tracker.can_see(UNSEEN_READS, memory.unread_view.taken)
+        memory.unread_view = None
 
 
 def _is_basic(part: object) -> bool:
@@ -196,6 +211,18 @@ def _method(name: str) -> Callable[..., Any]:
     return method
 
 
+def _property(name: str) -> property:
+    """Looking at a view's shape is a use of it, and no read."""
+
+    def get(self: Mirror) -> Any:
+        self._note_use()
+        return getattr(_plain(self), name)
+
+    return property(get, getattr(np.ndarray, name).__set__)
+
+
+for _name in ("shape", "size", "ndim", "dtype", "nbytes"):
+    setattr(Mirror, _name, _property(_name))
 for _name, _value in vars(np.ndarray).items():
     is_public_method = callable(_value) and not _name.startswith("_")
     if (is_public_method or _name in _SPECIAL_METHODS) and _name not in ("setflags", "resize"):
