@@ -32,7 +32,7 @@ def line():
 
 
 def lines(finding):
-    assert {site.file for site in finding.sites} == {__file__}
+    assert {site.file for site in finding.sites} == {inspect.currentframe().f_back.f_code.co_filename}
     return [site.line for site in finding.sites]
 
 
@@ -121,10 +121,15 @@ WAITS = {
     "unique": torch.unique,
     "equal": lambda x: torch.equal(x, x + 1),
     "mask": lambda x: x[x > 0],
+    "eigh": lambda x: torch.linalg.eigh(x.diag()),
+    "svd": lambda x: torch.linalg.svdvals(x.diag()),
+    "normal, which checks its deviations": lambda x: torch.normal(x, x),
+    "host probabilities": lambda x: x.bernoulli_(torch.ones(3)),
     "host index": lambda x: x[torch.tensor([0, 1])],
 }
 NOT_WAITS = {
     "operator": lambda x: x + torch.tensor(1.0),
+    "random": lambda x: torch.normal(x.bernoulli_(x).bernoulli_(), 1.0),
     "device index": lambda x: x[x.long()],
     "masked fill": lambda x: x.__setitem__(x > 0, 2.0),
     "device copy": lambda x: x.clone().copy_(x),

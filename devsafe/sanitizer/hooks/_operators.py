@@ -25,7 +25,15 @@ _NO_ACCESS = {
     "unsafe_split_with_sizes",
 }
 # The host must learn a value before they return, though torch has no tag on them that says so.
-_WAITS = {"_linalg_check_errors", "is_nonzero"}
+_WAITS = {
+    "_linalg_check_errors",
+    "_linalg_eigh",
+    "_linalg_eigvals",
+    "_linalg_svd",
+    "is_nonzero",
+    "linalg_eig",
+    "linalg_eigvals",
+}
 # They change which memory a tensor has, or who may use it.
 _BOOKKEEPING = {"record_stream", "set_"}
 _RESIZES = {"resize_", "resize_as_", "resize_storage_bytes_"}
@@ -50,7 +58,7 @@ _SEQUENCES = (list, tuple)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NO_TENSORS = (type(None), float, int)
 _COPIES = {"_to_copy", "copy_", "_foreach_copy_"}
-_INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_"}
+_INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_", "bernoulli_"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +107,9 @@ def describe(function: Any) -> Operator:
     allocates = fresh or (bool(results) and not shape_only and namespace != "c10d")
     learns = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(function.tags)
     waits = fresh or name in _WAITS or (bool(learns) and name not in _INDEXING)
+    waits |= (
+        builtin and name == "normal" and any((a.name, str(a.type)) == ("std", "Tensor") for a in arguments)
+    )
     copies, indexes = builtin and name in _COPIES, builtin and name in _INDEXING
     bookkeeping = builtin and name in _BOOKKEEPING
     resizes = namespace in ("aten", "inductor") and name in _RESIZES
@@ -171,8 +182,8 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def indexing_waits(operator: Operator, args: tuple[Any, ...]) -> bool:
-    """A mask must be counted, and indices on the host go up in a blocking copy."""
-    indices = tensors_in(args[1])
+    """A mask must be counted, and indices on the host go up in a blocking copy. So do bernoulli_'s probabilities."""
+    indices = tensors_in(args[1:2])
     masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8)]
     if "put" in operator.name and len(indices) == len(masks) == 1 and args[2].is_cpu and args[2].numel() == 1:
         return masks[0].is_cpu  # torch turns this one into masked_fill_.

@@ -53,7 +53,7 @@ def _numpy(tracker: Tracker, call: Call, tensor: torch.Tensor, *args: Any, **kwa
         if not (any(unordered(memory, None)) or tensor.is_pinned()):
             memory.plain_array = Array(weakref.ref(array), place)
             return array
-        if is_first or memory.unread_view:
+        if is_first or (memory.unread_view and memory.unread_view.alive() is None):
             memory.unread_view = Array(weakref.ref(array), place)
     from devsafe.sanitizer.hooks._mirrors import mirror  # NumPy is optional.
 

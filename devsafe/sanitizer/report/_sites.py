@@ -189,7 +189,7 @@ def _classify(file: str) -> int:
         return _USER
     file = os.path.abspath(file)
     if part := _below(file, _DEVSAFE):
-        if part.startswith("_notebooks/"):
+        if part.startswith(("_notebooks/", "_examples/")):
             return _USER  # an installed package carries the notebooks' own code
         return _PLUMBING if part.startswith(_TOOLS) else _package("devsafe")
     if part := _below(file, os.path.dirname(sys.modules["torch"].__file__ or "")):
