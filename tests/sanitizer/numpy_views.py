@@ -134,6 +134,7 @@ def test_an_array_whose_reads_cannot_be_seen_is_listed(take):
     with sanitize() as report:
         host = torch.zeros(4).pin_memory()
         array = take(host)
+        array.sum()
         download(host)
         np.array(array)
         torch.cuda.synchronize()

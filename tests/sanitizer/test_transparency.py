@@ -4,6 +4,8 @@ import copy
 import io
 import os
 import pickle
+import subprocess
+import sys
 import threading
 import warnings
 
@@ -131,6 +133,18 @@ def test_a_simulator_installed_in_the_block_still_reaches_children(tmp_path):
         subprocess.run([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"])
     """
     assert run_script(tmp_path, program).stdout == "3\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "is_listed"),
+    [(["-u"], None, False), (["-u", "-I"], None, True), ([], {"PYTHONPATH": "."}, True)],
+)
+def test_a_python_that_the_check_cannot_follow_is_listed(options, env, is_listed):
+    with sanitize() as report:
+        subprocess.run(
+            [sys.executable, *options, "-c", "pass", "-E"], env=env and {**os.environ, **env}, check=True
+        )
+    assert len(report.unseen) == is_listed
 
 
 def test_a_thread_may_outlive_the_block():

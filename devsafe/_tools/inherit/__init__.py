@@ -9,7 +9,7 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -40,6 +40,11 @@ def registered(env: MutableMapping[str, str], entry: str) -> Iterator[None]:
                 assign(env, name, value)
         elif not was_registered:
             _unregister(env, entry)
+
+
+def reaches(env: Mapping[str, str], entry: str) -> bool:
+    """Whether a Python that starts with `env` will call `entry`."""
+    return entry in env.get(_ENTRIES, "").split() and _SITE in env.get("PYTHONPATH", "").split(os.pathsep)
 
 
 def assign(env: MutableMapping[str, str], name: str, value: str | None) -> None:

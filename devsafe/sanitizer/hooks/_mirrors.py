@@ -123,7 +123,8 @@ class Mirror(np.ndarray):
         if tracker and memory and memory.order is tracker.order:
             with tracker.lock:
                 tracker.host_access(memory, self._region(array), write, here())
-                _note_followed(tracker, memory)
+                if not write:
+                    _note_followed(tracker, memory)
 
 
 def mirror(array: np.ndarray, memory: Memory | None, start: int) -> Mirror:
@@ -150,8 +151,8 @@ def _judge_unused(memory: Memory, download: Access, made: Place) -> None:
 
 
 def _note_followed(tracker: Tracker, memory: Memory) -> None:
-    if memory.unread_view:
-        tracker.can_see(UNSEEN_READS, memory.unread_view.taken)
+    """A read since the download has been seen, so this is no view that only compiled code reads."""
+    if memory.unread_view and tracker.can_see(UNSEEN_READS, memory.unread_view.taken):
         memory.unread_view = None
 
 

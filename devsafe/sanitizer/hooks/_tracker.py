@@ -58,7 +58,9 @@ class Memory(Buffer):
     pool: "weakref.ref[Pool] | None" = None  # if it was allocated in a capture
     is_gradient = False  # Autograd calls record_stream for these itself.
     plain_array: Array | None = None  # the latest whose reads cannot be seen
-    unread_view: Array | None = None  # a view that can be followed, but of which no use has been seen
+    unread_view: Array | None = (
+        None  # a view that can be followed, until a read of a download is seen through it
+    )
 
 
 def region(tensor: torch.Tensor) -> Region:
@@ -112,13 +114,15 @@ class Tracker:
         """Work has run whose reads and writes are not known."""
         if (what, place) not in self._unseen:
             self._unseen.add((what, place))
-            self.journal.enrol_on_card()
             self.journal.add_unseen(site(what, place))
 
-    def can_see(self, what: str, place: Place) -> None:
-        if (what, place) in self._unseen:
-            self._unseen.remove((what, place))
-            self.journal.remove_unseen(site(what, place))
+    def can_see(self, what: str, place: Place) -> bool:
+        """Take that back. False if it was not listed."""
+        if (what, place) not in self._unseen:
+            return False
+        self._unseen.remove((what, place))
+        self.journal.remove_unseen(site(what, place))
+        return True
 
     def report_to(self, journal: Journal) -> None:
         self.journal = journal

@@ -23,6 +23,15 @@ def _apart(where: Site, other: Site) -> str:
     return next((line for line in mine if line not in theirs), mine[-1])
 
 
+def _between(late: Site, early: Site) -> str:
+    first, second = _apart(early, late), _apart(late, early)
+    return (
+        f"between the two, which are both at {first}"
+        if first == second
+        else f"after {first} and before {second}"
+    )
+
+
 def _are_one_call_of_torch(first: Site, second: Site) -> bool:
     return _editable(first) == _editable(second) and first.calls != second.calls
 
@@ -52,11 +61,10 @@ def _stream_race(race: Race, actor: str) -> Finding:
     where = _with_wait(
         race, (f"{now} on {actor}", race.site), (f"{before} earlier on {other}", race.earlier.site)
     )
-    late, early = _apart(where[0], where[1]), _apart(where[1], where[0])
     return Finding(
         race.rule,
         f"a tensor was {before} on {other} and then {now} on {actor}, with no wait between",
-        f"after {early} and before {late}, make {actor} wait for {other}.",
+        f"{_between(where[0], where[1])}, make {actor} wait for {other}.",
         where,
     )
 
@@ -98,7 +106,7 @@ def _host_race(race: Race) -> Finding:
     where = _with_wait(race, (action, race.site), (f"copy started on {stream.name}", race.earlier.site))
     blocking = f"make the copy at {_editable(where[1])[-1]} with non_blocking=False"
     fix = (
-        f"before {_apart(where[0], where[1])}, make the host wait for {stream.name}, "
+        f"{_between(where[0], where[1])}, make the host wait for {stream.name}, "
         f'as devsafe.synchronize("{stream.device}") does; or {blocking}.'
     )
     if _are_one_call_of_torch(where[0], where[1]):
