@@ -91,6 +91,7 @@ def environment(folder: Path) -> dict[str, str]:
         ),  # It warns of a Llama per sample.
         "HF_HOME": str(folder),
         "HF_HUB_OFFLINE": "1",
+        "USE_HUB_KERNELS": "0",
         # The ranks meet through a file and on loopback. torch's TCP store would listen on every interface.
         "DIST_INIT_METHOD": (folder / "ranks").as_uri(),
         "GLOO_SOCKET_IFNAME": "lo",

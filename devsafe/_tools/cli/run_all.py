@@ -25,6 +25,8 @@ EXTRA = (
     "torchrl",
     "gymnasium",
     "transformers",
+    "peft",
+    "aiohttp",
 )
 NEEDS_LINUX = """\
 The notebooks need Linux, because their simulated GPUs do. The library itself works here.
