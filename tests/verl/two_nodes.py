@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from casebook.local_ray import local_cluster  # isort: skip
+from tests.ray_nodes import local_cluster  # isort: skip
 
 import ray
 import torch
