@@ -4,7 +4,9 @@ import importlib
 import importlib.metadata
 import json
 import logging
+import shutil
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,16 +77,18 @@ class Bench:
         if machine.cards < finding["gpus"]:
             machine = machines.choose("--devices 2")
         _show(script)
-        control, trial = experiments.run(
-            control_and_trial,
-            script,
-            machine=machine.options,
-            releases=stand_ins(package, version),
-            env={**OFFLINE, **env},
-        )
+        # It runs from a copy: the sanitizer would take a script inside an installed devsafe for devsafe's code.
+        with tempfile.TemporaryDirectory() as folder:
+            control, trial = experiments.run(
+                control_and_trial,
+                Path(shutil.copy(script, folder)),
+                machine=machine.options,
+                releases=stand_ins(package, version),
+                env={**OFFLINE, **env},
+            )
         print(f"control: got {control.got}; wanted {control.wanted}")
         print(f"trial: got {trial.got}; wanted {trial.wanted}\n")
-        printing.report(str(trial.report).replace(str(DATA), "data"))
+        printing.report(str(trial.report).replace(f"{folder}/", ""))
         control_passes = control.got == control.wanted and not control.report.findings
         expect(control_passes, "the control gives the right result and passes the sanitizer")
         struck = trial.got != trial.wanted
