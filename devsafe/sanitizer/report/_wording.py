@@ -20,7 +20,12 @@ def _editable(where: Site) -> list[str]:
 def _apart(where: Site, other: Site) -> str:
     """The outermost line that led to `where` and not to `other`, so that a change there falls between the two."""
     mine, theirs = _editable(where), _editable(other)
-    return next((line for line in mine if line not in theirs), mine[-1])
+    differing = [line for line in mine if line not in theirs] or mine[-1:]
+    # A package that only one of them passes through is more likely a wrapper than the place for a wait.
+    shared = {line.partition("/")[0] for line in theirs}
+    return next(
+        (line for line in differing if line == mine[0] or line.partition("/")[0] in shared), differing[0]
+    )
 
 
 def _between(late: Site, early: Site) -> str:
@@ -183,9 +188,9 @@ def wrong_card(what: str, device: str, own: list[str], reason: str, where: Site,
     indices, line = [int(name.rpartition(":")[2]) for name in own], _editable(where)[-1]
     if at.current in indices or at.chosen in indices:
         fix = (
-            f'give {line} the device "{own[0]}", or load its file with devsafe.load(). The right GPU is selected, '
-            f'but that line asks for {device}: safetensors takes "cuda" for the first GPU, and torch.load '
-            "returns each tensor to the GPU that it was saved from."
+            f'see that {line} gets the device "{own[0]}", or load its file with devsafe.load(). '
+            f"The right GPU is selected, but that line asks for {device}: "
+            'safetensors takes "cuda" for the first GPU, and torch.load returns a tensor to where it was saved.'
         )
         if what != "allocated":
             fix = f'make {line} use "{own[0]}". The right GPU is selected, but that line uses {device}.'
@@ -222,10 +227,13 @@ def mislabelled_import(device: str, card: str, found: str | None, received: Plac
 
 
 def ipc_race(now: Site, earlier: Site) -> Finding:
+    lines = _editable(earlier)
+    if earlier.role.endswith("started at"):  # That line is its parent's.
+        lines = lines[1:] or ["its work"]
     return Finding(
         "ipc-race",
         "GPU memory that two processes share was used by one while the other's work on it was not waited for",
-        f"make the other process synchronize after {_editable(earlier)[-1]} and only then signal this one, "
+        f"make the other process synchronize after {lines[0]} and only then signal this one, "
         "which waits for that signal; or send devsafe.share(obj) each time.",
         (now, earlier),
     )
