@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 LETTERS = "abcd"
+# With Adam's usual eps, rounding in gradients that should be zero would move weights, and runs would drift apart.
 SETTINGS = f"""
     algorithm.adv_estimator=grpo
     data.train_batch_size={len(LETTERS)}
@@ -30,6 +31,7 @@ SETTINGS = f"""
     actor_rollout_ref.actor.fsdp_config.use_torch_compile=False
     +actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype=fp32
     actor_rollout_ref.actor.optim.lr=0.04
+    +actor_rollout_ref.actor.optim.override_optimizer_config.eps=1e-6
     actor_rollout_ref.actor.ppo_mini_batch_size={len(LETTERS)}
     actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=16
     actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=16
