@@ -132,6 +132,28 @@ def test_arithmetic_agrees_with_torch(dtype):
     torch.testing.assert_close(products, x @ y)
 
 
+def test_bfloat16_reductions_agree_with_torch():
+    @triton.jit
+    def add(left, right):
+        return left + right
+
+    @triton.jit
+    def summarize(source, target, running):
+        x = tl.load(source + tl.arange(0, 4))
+        tl.store(target, tl.sum(x))
+        tl.store(target + 1, tl.max(x))
+        tl.store(target + 2, tl.min(x))
+        tl.store(target + 3, tl.reduce(x, 0, add))
+        tl.store(target + 4, tl.argmin(x, 0))
+        tl.store(running + tl.arange(0, 4), tl.cumsum(x, 0))
+        tl.atomic_add(target + 5, tl.sum(x))
+
+    source = torch.tensor([1.5, -2, 4, -0.25], dtype=torch.bfloat16, device="cuda")
+    target, running = source.new_ones(6), source.new_empty(4)
+    summarize[(1,)](source, target, running)
+    assert target.tolist() == [3.25, 4, -2, 3.25, 1, 4.25] and running.equal(source.cumsum(0))
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_float8_is_rounded_to_nearest_and_saturates(dtype):
     source, largest = torch.linspace(-7e4, 7e4, 64).tan().mul(300).cuda(), torch.finfo(dtype).max

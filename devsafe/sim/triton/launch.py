@@ -9,6 +9,7 @@ import inspect
 import io
 import pickle
 import threading
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -89,7 +90,16 @@ def _as_method(block: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _interpreted(function: Callable[..., Any]) -> Any:
-    return interpreter.InterpretedFunction(function)
+    kernel = interpreter.InterpretedFunction(function)
+    enclosing = inspect.getclosurevars(function).nonlocals
+    if enclosing:  # The interpreter compiles the source again, at the top of its module.
+        plain = kernel.rewrite()
+        closed = types.FunctionType(
+            plain.__code__, plain.__globals__ | dict(enclosing), argdefs=plain.__defaults__
+        )
+        closed.__annotations__ = plain.__annotations__
+        kernel.rewritten_fn[function] = closed
+    return kernel
 
 
 def _call_in_kernel(function: Any, /, *args: Any, **kwargs: Any) -> Any:

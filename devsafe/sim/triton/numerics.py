@@ -29,6 +29,9 @@ def install() -> None:
         setattr(builder, name, _in_float32(getattr(builder, name)))
     assign(builder, cast_impl=_casting(builder.cast_impl), create_fp_to_fp=_casting(builder.create_fp_to_fp))
     assign(builder, get_bf16=lambda self, value: _narrowed(self.get_fp32(value), tl.bfloat16))
+    assign(builder, create_atomic_rmw=_atomic(builder.create_atomic_rmw))
+    for kind in (interpreter.ReduceOps, interpreter.ScanOps):
+        assign(kind, apply_impl=_reducing(kind.apply_impl))
     assign(interpreter, _implicit_cvt=functools.partial(_argument, interpreter._implicit_cvt))
 
 
@@ -72,6 +75,38 @@ def _casting(cast: Callable[..., Any]) -> Callable[..., Any]:
         return TensorHandle(_widened(value).data.astype(interpreter._get_np_dtype(target)), target)
 
     return convert
+
+
+def _reducing(reduce: Callable[..., Any]) -> Callable[..., Any]:
+    def compute(operation: Any, blocks: tuple[Any, ...]) -> Any:
+        cast = interpreter.interpreter_semantic.cast
+        wide = [cast(block, tl.float32) if block.dtype.name in _NARROW else block for block in blocks]
+        results = reduce(operation, tuple(wide))
+        if not isinstance(results, list | tuple):
+            results = [results]
+        return [
+            cast(result, block.dtype) if block.dtype.name in _NARROW else result
+            for result, block in zip(results, blocks, strict=True)
+        ]
+
+    return compute
+
+
+def _atomic(update: Callable[..., Any]) -> Callable[..., Any]:
+    def compute(builder: Any, operation: Any, pointers: Any, values: Any, mask: Any, *order: Any) -> Any:
+        if not _is_narrow(values) or operation.name != "FADD":
+            return update(builder, operation, pointers, values, mask, *order)
+        before = values.clone()
+        for lane in np.ndindex(values.data.shape):  # one by one, since two may have the same address
+            pointer, value, active = (
+                TensorHandle(np.array([each.data[lane]]), each.dtype) for each in (pointers, values, mask)
+            )
+            old = builder.create_masked_load(pointer, active, None, None, None, False)
+            builder.create_masked_store(pointer, builder.create_fadd(old, value), active, None, None)
+            before.data[lane] = old.data[0]
+        return before
+
+    return compute
 
 
 def _argument(convert: Callable[[Any], Any], value: Any) -> Any:
