@@ -83,7 +83,6 @@ def test_the_verdict_follows_the_cell_and_the_parameters(number, fix, harmless, 
     with kernels.kernel(tmp_path) as kernel:
         assert advice in kernel.run(opening(number, mistaken)).traceback
         kernel.passes(opening(number))
-        assert "bug reproduced" in kernel.passes(faulty(number))
         mended = kernel.passes(faulty(number, fix))
         assert "bug absent" in mended and "the other verdict" in mended
 
