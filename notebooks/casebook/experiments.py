@@ -22,6 +22,7 @@ OFFLINE = {
     "WANDB_MODE": "disabled",
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "VERL_USE_EXTERNAL_PLUGINS": "none",  # verl runs as released, without devsafe's checkpoint engine.
 }
 _MASKS = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 _running: set[lab.Program] = set()
