@@ -50,6 +50,8 @@ class _Pointer:
 class _InPlace(interpreter.GridExecutor):
     """A simulated GPU's addresses are the host's, so nothing is copied."""
 
+    __call__ = interpreter.GridExecutor.__call__  # as it is before `install`
+
     def _init_args_hst(self, args: Any, kwargs: Any) -> Any:
         return args, kwargs
 
@@ -62,23 +64,26 @@ def install(driver: Driver) -> None:
     driver.operators.define(_SCHEMA)
     driver.operators.impl("triton_kernel", functools.partial(_operator, driver), "CPU")
     driver.native.sim_route(b"devsafe_sim::triton_kernel", b"")
-    on_the_cpu = interpreter.InterpretedFunction.run
 
     def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+        for hook in kernel.pre_run_hooks:
+            hook(*args, **kwargs)
         if not warmup:
-            _launch(driver, kernel, grid, args, kwargs)
+            _launch(driver, _interpreted(kernel.fn).rewrite(), grid, args, kwargs)
 
-    def run_interpreted(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
+    def run_interpreted(executor: Any, /, *args: Any, **kwargs: Any) -> None:
         """With TRITON_INTERPRET=1 a program may mean to run a kernel on the CPU."""
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if tensors and all(tensor.is_cpu for tensor in tensors):
             with _interpreting:
-                on_the_cpu(kernel, *args, **kwargs)
-        else:
-            run(kernel, *args, **kwargs)
+                _InPlace.__call__(executor, *args, **kwargs)
+            return
+        for hook in getattr(executor, "pre_run_hooks", ()):
+            hook(*args, **kwargs)
+        _launch(driver, executor.fn, executor.grid, args, kwargs)
 
     assign(JITFunction, run=run, __call__=_call_in_kernel)
-    assign(interpreter.InterpretedFunction, run=run_interpreted)
+    assign(interpreter.GridExecutor, __call__=run_interpreted)
     for name, member in list(vars(interpreter.tl.tensor).items()):
         if isinstance(member, JITFunction):  # such as `block.sum()`, which Triton's compiler binds
             setattr(interpreter.tl.tensor, name, functools.partialmethod(_as_method, member))
@@ -108,16 +113,15 @@ def _call_in_kernel(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _interpreted(function.fn)(*args, **kwargs)
 
 
-def _launch(driver: Driver, kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    for hook in getattr(kernel, "pre_run_hooks", ()):
-        hook(*args, **kwargs)
-    signature = _interpreted(kernel.fn).arg_names
-    bound = _bind(kernel.fn, args, {name: kwargs[name] for name in signature if name in kwargs})
+def _launch(
+    driver: Driver, function: Callable[..., Any], grid: Any, args: Any, kwargs: dict[str, Any]
+) -> None:
+    bound = _bind(function, args, kwargs)
     grid = tuple(int(size) for size in (grid(bound) if callable(grid) else grid))
     with unobserved():
         for position, value in enumerate(bound.values()):
             _check_reach(driver, position, value)
-        call, tensors = _pack((kernel.fn, grid, bound))
+        call, tensors = _pack((function, grid, bound))
         storages = list({tensor.untyped_storage(): None for tensor in tensors})
         for tensor in tensors:
             stream = driver.stream(driver.index(None if tensor.is_cpu else tensor.device))
@@ -136,13 +140,15 @@ def _launch(driver: Driver, kernel: Any, grid: Any, args: Any, kwargs: dict[str,
     try:
         # Autograd knows nothing of a launch on a GPU either.
         with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
-            torch.ops.devsafe_sim.triton_kernel.default(kernel.fn.__name__, read, written, slots, call)
+            torch.ops.devsafe_sim.triton_kernel.default(function.__name__, read, written, slots, call)
     finally:
         _thread.trial = None
 
 
 def _bind(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    bound = inspect.signature(function).bind(*args, **kwargs)
+    signature = inspect.signature(function)
+    # The other keywords are the compiler's, such as num_warps.
+    bound = signature.bind(*args, **{name: kwargs[name] for name in signature.parameters if name in kwargs})
     bound.apply_defaults()
     return bound.arguments
 
@@ -192,14 +198,13 @@ def _interpret(driver: Driver, call: str, traffic: Traffic) -> None:
             return _Pointer(traffic.buffers[number].begin + offset, dtype)
 
     function, grid, arguments = Unpacker(io.BytesIO(bytes.fromhex(call))).load()
-    kernel = _interpreted(function)
     with (
         _interpreting,
         np.errstate(all="ignore"),
     ):  # A GPU says nothing of overflows, in masked lanes least of all.
         native, interpreter._interpreter = interpreter._interpreter, traffic
         try:
-            _InPlace(kernel.rewrite(), kernel.arg_names, grid)(*arguments.values())
+            _InPlace(function, list(arguments), grid)(*arguments.values())
         finally:
             interpreter._interpreter = native
     if traffic.stray_store is not None:

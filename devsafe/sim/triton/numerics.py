@@ -96,14 +96,13 @@ def _atomic(update: Callable[..., Any]) -> Callable[..., Any]:
     def compute(builder: Any, operation: Any, pointers: Any, values: Any, mask: Any, *order: Any) -> Any:
         if not _is_narrow(values) or operation.name != "FADD":
             return update(builder, operation, pointers, values, mask, *order)
-        before = values.clone()
+        before, memory = values.clone(), interpreter._interpreter
         for lane in np.ndindex(values.data.shape):  # one by one, since two may have the same address
-            pointer, value, active = (
-                TensorHandle(np.array([each.data[lane]]), each.dtype) for each in (pointers, values, mask)
-            )
-            old = builder.create_masked_load(pointer, active, None, None, None, False)
-            builder.create_masked_store(pointer, builder.create_fadd(old, value), active, None, None)
-            before.data[lane] = old.data[0]
+            address, value, active = (np.array([each.data[lane]]) for each in (pointers, values, mask))
+            old = memory.load(address, active, value, value.dtype)
+            total = builder.create_fadd(TensorHandle(old, values.dtype), TensorHandle(value, values.dtype))
+            memory.store(address, total.data, active)
+            before.data[lane] = old[0]
         return before
 
     return compute
