@@ -397,7 +397,8 @@ def test_the_advice_on_a_wrong_gpu_is_never_what_the_program_has_done(two_cards,
     assert "set_device" not in advice(lambda: [torch.cuda.set_device(1), allocate("cuda:0")])
     assert "start of this thread" in advice(lambda: [torch.cuda.set_device(1), in_thread(allocate)])
     assert "selected GPU 0" in advice(lambda: [torch.cuda.set_device(0), allocate()])
-    assert rules(in_thread, lambda: [torch.cuda.set_device("cuda:1"), allocate()]) == set()
+    with sanitize():
+        in_thread(lambda: [torch.cuda.set_device("cuda:1"), allocate()])
 
 
 @pytest.mark.parametrize(
