@@ -11,7 +11,7 @@ from torch import Tensor
 from devsafe._core._backend import HOST, wait_for_cards
 from devsafe._core._errors import DevsafeError, some, warn
 from devsafe._core._torch_private import local_tensor, storage_users
-from devsafe._core.tensors._bytes import is_raw, same_bits, unexpanded
+from devsafe._core.tensors._bytes import bits, is_raw, unexpanded
 from devsafe._core.tensors._copier import Copier, Route
 from devsafe._core.tensors._layout import Extent, identity
 from devsafe._core.tensors._shards import Sharding, is_sharded
@@ -227,7 +227,7 @@ class TensorTarget:
         for positions, extents in self._overlapping:
             views = [extent.view(slot.buffer) for extent in extents.values()]
             written = unexpanded(views[0], contents.tensors[positions[0]]).expand_as(views[0])
-            if not all(same_bits(written, view) for view in views):
+            if not all(_same_bits(written, view) for view in views):
                 clashes.append(" and ".join(extents))
         refuse(
             "These are tied or expanded in the target but not as published, so nothing was written:",
@@ -242,12 +242,21 @@ class TensorTarget:
         for delivery in self._deliveries:
             extent, position = delivery.route
             tensor = contents.tensors[position]
-            if extent.nbytes and not same_bits(tensor, extent.view(slot.buffer).to(tensor.dtype)):
+            if extent.nbytes and not _same_bits(tensor, extent.view(slot.buffer).to(tensor.dtype)):
                 names += [contents.names[position] for position in delivery.positions]
         for name, value in self._extras_for(contents, slot).items():
             if digest(contents.extras[name].get()) != digest(value):
                 names.append(name)
         return names
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    first, second = (tensor.detach().resolve_conj().resolve_neg() for tensor in (first, second))
+    if first.is_complex():
+        first, second = torch.view_as_real(first), torch.view_as_real(second)
+    return torch.equal(bits(first).cpu(), bits(second).cpu())
 
 
 def _refuse_fresh_copies(first: Contents, second: Contents) -> None:

@@ -1,4 +1,4 @@
-"""Copies and compares tensors bit for bit, in any dtype and strides."""
+"""Copies tensors bit for bit, in any dtype and strides."""
 
 import contextlib
 import ctypes
@@ -91,7 +91,7 @@ def copy_into(to: Tensor, source: Tensor, non_blocking: bool = False) -> None:
     elif to.is_cpu and source.is_cpu and to.is_contiguous() and source.is_contiguous():
         move_memory([(to.data_ptr(), source.data_ptr(), to.nbytes)])
     else:
-        _bits(to).copy_(_bits(source), non_blocking=non_blocking)
+        bits(to).copy_(bits(source), non_blocking=non_blocking)
 
 
 def unexpanded(tensor: Tensor, like: Tensor) -> Tensor:
@@ -102,15 +102,6 @@ def unexpanded(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor
 
 
-def same_bits(first: Tensor, second: Tensor) -> bool:
-    if (first.dtype, first.shape) != (second.dtype, second.shape):
-        return False
-    first, second = (tensor.detach().to_dense().resolve_conj().resolve_neg() for tensor in (first, second))
-    if first.is_complex():
-        first, second = torch.view_as_real(first), torch.view_as_real(second)
-    return torch.equal(_bits(first).cpu(), _bits(second).cpu())
-
-
-def _bits(tensor: Tensor) -> Tensor:
+def bits(tensor: Tensor) -> Tensor:
     """As integers, since some dtypes have no kernels and NaN has many spellings."""
     return tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
