@@ -19,10 +19,10 @@ def with_releases(*releases):
     return {"PYTHONPATH": os.pathsep.join([*folders, environment()["PYTHONPATH"]])}
 
 
-def run_stack(tool, folder, program, *, launcher=(), machine="--devices 2", race_in=None, releases=()):
+def run_stack(tool, folder, program, *, launcher=(), machine="--devices 2", finds=None, releases=()):
     """`tool` is "sim" or "check". `program` is a file's name and its arguments. Returns the finished process.
 
-    race_in: the file of a package that has a real race, which a check must find.
+    finds: the rule that a package really breaks, and the file in which a check must find that.
     releases: packages to put on the path, such as "triton==3.7.1".
     """
     name, *arguments = program.split()
@@ -30,10 +30,10 @@ def run_stack(tool, folder, program, *, launcher=(), machine="--devices 2", race
     command = [sys.executable, *launcher, PROGRAMS / name, *arguments]
     command = ["-m", "devsafe", tool, *options, "--", *command]
     env = {**OFFLINE, **with_releases(*releases)}
-    done = run(*command, env=env, cwd=folder, timeout=900, status=int(tool == "check" and bool(race_in)))
+    done = run(*command, env=env, cwd=folder, timeout=900, status=int(tool == "check" and bool(finds)))
     if tool == "check":
         report = json.loads(done.stdout)
         assert report["command_status"] == 0
         for finding in report["findings"]:
-            assert finding["rule"] == "stream-race" and race_in in finding["sites"][1]["inside"]
+            assert finding["rule"] == finds[0] and finds[1] in json.dumps(finding["sites"][-1])
     return done

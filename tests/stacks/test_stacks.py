@@ -10,7 +10,7 @@ from tests.stacks.running import TRITON, run_stack
 pytestmark = pytest.mark.parametrize("tool", ["sim", "check"])
 WAYS = (
     "ddp zero fsdp1 fsdp1_offload fsdp2 fsdp2_offload fsdp2_from_meta sharded_attention tensor_parallel "
-    "pipeline resume resume_async compiled"
+    "pipeline resume compiled"
 )
 
 
@@ -28,10 +28,18 @@ def test_torch_distributed(tmp_path, tool, backend):
     run_stack(tool, tmp_path, f"torch_distributed.py {WAYS}", launcher=torchrun(2), machine=machine)
 
 
+@pytest.mark.parametrize("backend", ["cuda", "npu"])
+def test_async_save(tmp_path, tool, backend):
+    # torch's writing thread waits for the first GPU's stream, on every rank.
+    finds = ("wrong-card", "torch_distributed.py") if backend == "cuda" else None
+    options = {"launcher": torchrun(2), "machine": f"--backend {backend}", "finds": finds}
+    run_stack(tool, tmp_path, "torch_distributed.py resume_async", **options)
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "tp"])
 def test_fabric(tmp_path, tool, strategy):
-    race_in = "lightning_fabric/strategies/ddp.py" if strategy == "ddp" else None  # See notebook 07.
-    run_stack(tool, tmp_path, f"fabric.py {strategy}", race_in=race_in)
+    race = "stream-race", "lightning_fabric/strategies/ddp.py"  # See notebook 07.
+    run_stack(tool, tmp_path, f"fabric.py {strategy}", finds=race if strategy == "ddp" else None)
 
 
 @pytest.mark.parametrize(
