@@ -2,6 +2,7 @@
 
 import json
 import sys
+import textwrap
 
 import pytest
 
@@ -111,18 +112,46 @@ FRAMEWORKS = """
 
 def test_a_finding_names_each_frameworks_line_and_following_its_advice_ends_it(tmp_path):
     (tmp_path / "packages/inner-1.dist-info").mkdir(parents=True)
-    (tmp_path / "packages/outer.py").write_text(
-        "import inner\n\ndef step(model):\n    inner.offload(model)\n"
+    (tmp_path / "packages/inner.py").write_text("def to(model, **options):\n    model.to(**options)\n")
+    outer = tmp_path / "packages/outer.py"
+    outer.write_text(
+        'import inner\n\ndef step(model):\n    inner.to(model, device="cpu", non_blocking=True)\n'
     )
-    inner = tmp_path / "packages/inner.py"
-    inner.write_text('def offload(model):\n    model.to("cpu", non_blocking=True)\n')
     finding = check(tmp_path, FRAMEWORKS, cwd=tmp_path)["findings"][0]
     for site in finding["sites"]:
         assert site["calls"][:2] == ["outer.py:4", "inner.py:2"] and site["calls"][2].startswith("torch/")
         assert site["inside"] == "inner.py:2"
-    assert "inner.py:2 with non_blocking=False" in finding["fix"] and "synchronize" not in finding["fix"]
-    inner.write_text(inner.read_text().replace("True", "False"))
+    assert "outer.py:4 with non_blocking=False" in finding["fix"] and "synchronize" not in finding["fix"]
+    outer.write_text(outer.read_text().replace("True", "False"))
     check(tmp_path, FRAMEWORKS, cwd=tmp_path, status=0)
+
+
+def test_each_call_of_a_package_names_its_own_line_and_tracing_still_works(tmp_path):
+    (tmp_path / "packages/inner-1.dist-info").mkdir(parents=True)
+    package = """
+        def read(host, then=int):
+            host.new_ones(1)
+            then()
+            return host.sum()
+
+        def reader(host):
+            while True:
+                yield host.sum()
+    """
+    (tmp_path / "packages/inner.py").write_text(textwrap.dedent(package))
+    source = """
+        import sys, torch
+        sys.path.append("packages")
+        import inner
+        host = torch.ones(2, device="cuda").to("cpu", non_blocking=True)
+        reads = inner.reader(host)
+        next(reads)
+        next(reads)
+        inner.read(host)
+        inner.read(host, lambda: sys.settrace(lambda *event: None))
+    """
+    findings = check(tmp_path, source, cwd=tmp_path)["findings"]
+    assert [finding["sites"][0]["line"] for finding in findings] == [7, 8, 9, 10]
 
 
 def test_a_triton_launch_is_checked_or_else_listed(tmp_path):

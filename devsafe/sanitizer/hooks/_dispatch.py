@@ -41,7 +41,7 @@ class _Watch(_private.Mode):
                     return _run_collective(tracker, operator, args, kwargs)
                 if operator.resizes:
                     return _run_resize(tracker, operator, args, kwargs)
-            return _run(tracker, operator, types, args, kwargs, sys._getframe().f_back)
+            return _run(tracker, operator, types, args, kwargs)
         except Exception as error:
             if with_tensors := numbers_as_tensors(operator, args):
                 return self.__torch_dispatch__(func, types, with_tensors, kwargs)
@@ -70,7 +70,11 @@ def _unwraps_first(subclasses: tuple[type, ...]) -> bool:
     return any(hasattr(kind, "__tensor_flatten__") for kind in subclasses)
 
 
-def _run(tracker: Tracker, operator: Operator, types: Any, args: Any, kwargs: Any, caller: Any) -> Any:
+def _run(tracker: Tracker, operator: Operator, types: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        caller = sys._getframe(2)  # Python would have to make objects of our own two frames.
+    except ValueError:  # one of autograd's threads
+        caller = None
     # Other code may run inside it: a custom operator's own, which may well wait, or a subclass's, or another mode's.
     is_closed = operator.builtin and not (types or _private.modes_on())
     try:

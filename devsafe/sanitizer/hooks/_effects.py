@@ -9,7 +9,7 @@ from torch import Tensor
 
 from devsafe.sanitizer.hooks import _private
 from devsafe.sanitizer.hooks._operators import Operator, indexing_waits, is_dense, tensors_in, uses_of
-from devsafe.sanitizer.hooks._tracker import HOST, UNSEEN_READS, Memory, Tracker, region
+from devsafe.sanitizer.hooks._tracker import HOST, MEMORY, UNSEEN_READS, Memory, Tracker, region
 from devsafe.sanitizer.report._sites import Place
 from devsafe.sanitizer.rules._order import Access, Part, Stream
 from devsafe.sanitizer.rules._regions import span, whole
@@ -58,9 +58,11 @@ def kernel(
     for tensor, write in uses:
         try:
             storage = tensor.untyped_storage()
-            memory = tracker.memory_of(storage)
-            if memory is None:
-                continue
+            memory = storage.__dict__.get(MEMORY)
+            if memory is None or memory.order is not tracker.order:
+                memory = tracker.memory_of(storage)
+                if memory is None:
+                    continue
             size = tensor.nbytes
             # An expanded tensor may be as large as its storage without covering it.
             covers = size and size == storage.nbytes() and (write or 0 not in tensor.stride())
@@ -74,16 +76,22 @@ def kernel(
             continue
         if work is None or memory.card is not card:
             card, work, parent = memory.card, tracker.stream(memory.card).issue(place), memory
-        tracker.access(work, storage, memory, part, write)
+        if memory.sole_user is work[0] and not tracker.capturing:
+            memory.record(work, part, write)
+        else:
+            tracker.access(work, storage, memory, part, write)
     for tensor in results:
         try:
             storage = tensor.untyped_storage()
         except RuntimeError:
             _opaque(tracker, tensor, place)
             continue
-        memory = tracker.memory_of(storage, place)
-        if memory is None or memory.created is not place or memory.origin:
-            continue  # The operator has handed back an old tensor.
+        if work and not storage.__dict__ and tensor.get_device() == card.number:  # spares making a device
+            memory = tracker.adopt(storage, card, place)
+        else:
+            memory = tracker.memory_of(storage, place)
+            if memory is None or memory.created is not place or memory.origin:
+                continue  # The operator has handed back an old tensor.
         if parent and parent.card is memory.card:
             memory.origin = parent.origin or place
         else:  # Results follow their inputs, so only the first tensor on a wrong card is to blame.
@@ -96,8 +104,11 @@ def kernel(
         if work is None or memory.card is not card:
             card, work = memory.card, tracker.stream(memory.card).issue(place)
         tracker.allocate(memory, work[0], place)
-        if fills and storage.nbytes():
+        if fills and tracker.capturing:
             tracker.access(work, storage, memory, None, True)
+        elif fills:  # Nothing else can have used it yet.
+            memory.record(work, None, True)
+            memory.sole_user = work[0]
     return work[0] if work else None
 
 

@@ -78,7 +78,7 @@ def _export(tracker: Tracker, call: Call, storage: torch.UntypedStorage) -> Any:
 def _share(tracker: Tracker, storage: torch.UntypedStorage, memory: Memory, folder: Path) -> None:
     with contextlib.suppress(FileNotFoundError):  # The check is over.
         folder.mkdir(exist_ok=True)
-    memory.shared_in = folder
+    memory.shared_in, memory.sole_user = folder, None
     tracker.watch_for_free(storage, memory)
 
 

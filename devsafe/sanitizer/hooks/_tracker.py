@@ -24,7 +24,7 @@ from devsafe.sanitizer.rules._regions import Region
 from devsafe.sanitizer.rules._shared import Shared
 
 # A storage's Python object lives as long as the storage does, so what is known of it is kept there, by these names.
-_MEMORY = "_devsafe_memory"
+MEMORY = "_devsafe_memory"
 _FREE_WATCH = "_devsafe_free_watch"
 UNSEEN_READS = "any read of a download by compiled code, through the array that was taken"
 
@@ -56,6 +56,8 @@ class Memory(Buffer):
     shared_in: Path | None = None  # where the processes that map it list their unfinished work
     emptied: Place | None = None  # by resize_(0)
     pool: "weakref.ref[Pool] | None" = None  # if it was allocated in a capture
+    # The stream whose accesses need only be recorded, since nothing else has a stake in this memory.
+    sole_user: Stream | None = None
     is_gradient = False  # Autograd calls record_stream for these itself.
     plain_array: Array | None = None  # the latest whose reads cannot be seen
     unread_view: Array | None = (
@@ -165,19 +167,23 @@ class Tracker:
         return self.memory_of(storage, created)
 
     def memory_of(self, storage: torch.UntypedStorage, created: Place | None = None) -> Memory | None:
-        memory = storage.__dict__.get(_MEMORY)
+        memory = storage.__dict__.get(MEMORY)
         if memory is None or memory.order is not self.order:
             device = storage.device
             card = self.cards.get(device) or self.card(device)
             if card is None:
                 return None
-            memory = storage.__dict__[_MEMORY] = Memory()
-            memory.card, memory.order, memory.created = card, self.order, created
+            memory = self.adopt(storage, card, created)
+        return memory
+
+    def adopt(self, storage: torch.UntypedStorage, card: Card, created: Place | None) -> Memory:
+        memory = storage.__dict__[MEMORY] = Memory()
+        memory.card, memory.order, memory.created = card, self.order, created
         return memory
 
     def forget(self, storage: torch.UntypedStorage) -> object:
         """The storage has given its memory back. That counts as freed once the result is dropped."""
-        del storage.__dict__[_MEMORY]
+        del storage.__dict__[MEMORY]
         return storage.__dict__.pop(_FREE_WATCH, None)
 
     def watch_for_free(self, storage: torch.UntypedStorage, memory: Memory) -> None:
@@ -214,7 +220,9 @@ class Tracker:
         buffer.record(work, part, write)
         if buffer.has_rivals:
             self.order.stream_check(stream, buffer, part, write, place)
-        if memory.home is stream and not graph:
+        is_at_home = not graph and (memory.home is stream or memory.home is None)
+        memory.sole_user = stream if is_at_home and not (memory.has_rivals or memory.shared_in) else None
+        if is_at_home:
             return
         if memory.is_gradient and self.backward and self.backward.runs_on(stream):
             memory.recorded |= {stream}

@@ -1,6 +1,7 @@
 """Finds the user's line on the stack. It runs for every operator, so line numbers and text come later."""
 
 import glob
+import inspect
 import linecache
 import os
 import sys
@@ -15,6 +16,7 @@ from types import CodeType, SimpleNamespace
 from typing import Any
 
 from devsafe.sanitizer.report._findings import Site
+from devsafe.sanitizer.report._statements import statement_at
 
 # A piece of code, and an instruction in it.
 Line = tuple[CodeType, int]
@@ -51,6 +53,7 @@ _THIN_LAYERS = (
     "storage.py",
     "utils/_",
 )
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR  # Their callers change.
 _kinds: dict[str, int] = {}
 _packages: dict[str, int] = {}
 # Autograd's own threads have no Python stack, so their work is put down to the call of backward().
@@ -59,11 +62,24 @@ backward_calls = [NOWHERE]
 process_start: Callable[[], Site | None] = lambda: None  # noqa: E731
 
 
+class _Callers(tuple[Line | None, tuple[Line, ...]]):
+    """The user's line and the other packages' above a frame, which cannot change while that frame runs.
+
+    Holding a frame would keep its tensors alive, so this is kept on the frame, in the slot for a tracer of its own.
+    """
+
+    __slots__ = ()
+
+    def __call__(self, *event: object) -> None:
+        """Python calls it if tracing is turned on later."""
+
+
 def here(frame: Any = None) -> Place:
     """The place of the running code. A thread with none of the user's code gets the line that gave it its work."""
     frame = frame or sys._getframe(1)
     packages: tuple[Line, ...] = ()
-    inner, package = None, 0
+    user = inner = first = None
+    package = 0
     while frame is not None:
         code = frame.f_code
         kind = _kinds.get(code.co_filename) or _learn(code.co_filename)
@@ -72,13 +88,21 @@ def here(frame: Any = None) -> Place:
                 inner = code, frame.f_lasti
         elif kind > _USER:
             if kind != package:
-                package = kind
+                package, first = kind, first or frame
                 packages += ((code, frame.f_lasti),)
-        elif kind == _USER:
-            return (code, frame.f_lasti), packages, inner
+            if type(frame.f_trace) is _Callers:
+                user, outer = frame.f_trace
+                packages += outer
+                break
         else:
-            break  # Whatever launched this process did not ask for the work.
+            if kind == _USER:  # Whatever else has launched this process did not ask for the work.
+                user = code, frame.f_lasti
+            break
         frame = frame.f_back
+    if first is not None and first.f_trace is None and not first.f_code.co_flags & _RESUMABLE:
+        first.f_trace = _Callers((user, packages[1:]))
+    if user:
+        return user, packages, inner
     cause = getattr(threading.current_thread(), "_devsafe_cause", None) or backward_calls[-1]
     return cause[0], packages or cause[1], inner or cause[2]
 
@@ -92,7 +116,9 @@ def raised_at(error: BaseException) -> Place:
     step = error.__traceback__
     frame: Any = step.tb_frame.f_back if step else None
     while step is not None:
-        frame = SimpleNamespace(f_code=step.tb_frame.f_code, f_lasti=step.tb_lasti, f_back=frame)
+        frame = SimpleNamespace(
+            f_code=step.tb_frame.f_code, f_lasti=step.tb_lasti, f_back=frame, f_trace=None
+        )
         step = step.tb_next
     return here(frame)
 
@@ -144,6 +170,16 @@ def site(role: str, place: Place, with_torch: bool = False) -> Site:
     else:
         found = Site(role, "<inside torch or Python>", 0)
     return replace(found, inside=inside, calls=tuple(calls))
+
+
+def line_that_says(word: str, place: Place) -> str | None:
+    """The innermost line of a package, or else the user's, whose statement has that word."""
+    user, packages, _ = place
+    for line in filter(None, (*packages, user)):
+        found = _site_at("", line)
+        if word in statement_at(found).text:
+            return f"{os.path.basename(found.file)}:{found.line}" if line is user else _short(line)
+    return None
 
 
 def _site_at(role: str, line: Line) -> Site:

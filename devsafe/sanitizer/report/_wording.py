@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from devsafe.sanitizer.report._findings import Finding, Site
-from devsafe.sanitizer.report._sites import Place, site, sites
+from devsafe.sanitizer.report._sites import Place, line_that_says, site, sites
 from devsafe.sanitizer.rules._ledger import Call
 from devsafe.sanitizer.rules._order import Access, Race
 
@@ -109,7 +109,8 @@ def _host_race(race: Race) -> Finding:
     what = "host memory was" if race.earlier.write else "the source of an upload was"
     copy = f"copy {'from' if race.earlier.write else 'to'} {stream.device}"
     where = _with_wait(race, (action, race.site), (f"copy started on {stream.name}", race.earlier.site))
-    blocking = f"make the copy at {_editable(where[1])[-1]} with non_blocking=False"
+    asked_at = line_that_says("non_blocking", race.earlier.site) or _editable(where[1])[-1]
+    blocking = f"make the copy at {asked_at} with non_blocking=False"
     fix = (
         f"{_between(where[0], where[1])}, make the host wait for {stream.name}, "
         f'as devsafe.synchronize("{stream.device}") does; or {blocking}.'
