@@ -66,6 +66,10 @@ def test_a_command_that_uses_no_gpu_does_not_succeed(tmp_path, command_status, s
     assert "nothing to check" in check(tmp_path, source, status=status, command_status=command_status)["text"]
 
 
+def test_selecting_a_gpu_counts_as_using_one(tmp_path):
+    assert check(tmp_path, "import torch; torch.cuda.set_device(1)", status=0)["processes_on_cards"] == 1
+
+
 def test_a_gpu_that_was_used_under_an_inner_check_or_install_counts(tmp_path):
     source = """
         import devsafe, torch

@@ -166,7 +166,9 @@ def _wait_stream(tracker: Tracker, call: Call, self: Any, stream: Any) -> None:
 
 def _set_device(tracker: Tracker, call: Call, device: Any) -> None:
     call()
-    tracker.ranks.select(_device(device).index)
+    with tracker.lock:
+        tracker.ranks.select(_device(device).index)
+        current_stream(tracker)  # Selecting a GPU counts as using one.
 
 
 def _switch_stream(tracker: Tracker, call: Call, *args: Any, **kwargs: Any) -> Any:
