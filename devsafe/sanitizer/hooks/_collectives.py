@@ -141,14 +141,14 @@ def after(tracker: Tracker, launch: Launch, result: Any) -> None:
         own.wait(current.clock())
     if current:
         tracker.shared.hand_over(current.clock())
-    stream.tick += 1
+    work = stream.issue(place)
     for tensor, write in _accesses(tracker, launch, result):
         memory = tracker.memory(tensor) if is_dense(tensor) else None
         if memory and memory.card is HOST:
             tracker.host_access(memory, region(tensor), write, place)
-            memory.record((stream, stream.tick, place), region(tensor), write)
+            memory.record(work, region(tensor), write)
         elif memory:
-            _effects.touch(tracker, stream, tensor, memory, write, place)
+            _effects.touch(tracker, work, tensor, memory, write)
     if (blocking and launch.on_host) or (launch.kind == "barrier" and not launch.given.get("async_op", True)):
         tracker.host_wait(stream.clock())
     if caller.handle:

@@ -11,7 +11,7 @@ from devsafe.sanitizer.hooks import _private
 from devsafe.sanitizer.hooks._operators import Operator, indexing_waits, is_dense, tensors_in, uses_of
 from devsafe.sanitizer.hooks._tracker import HOST, MEMORY, UNSEEN_READS, Memory, Tracker, region
 from devsafe.sanitizer.report._sites import Place
-from devsafe.sanitizer.rules._order import Access, Part, Stream
+from devsafe.sanitizer.rules._order import Access, Part, Stream, Work
 from devsafe.sanitizer.rules._regions import span, whole
 
 Use = tuple[Tensor, bool]  # and whether it is written
@@ -38,9 +38,8 @@ def apply(
 
 def attempted(tracker: Tracker, operator: Operator, args: Any, kwargs: dict[str, Any], place: Place) -> None:
     """An operator has raised, perhaps at values that had not arrived. It leaves no work behind."""
-    if (
-        operator.copies or operator.collective or operator.composite
-    ):  # These do not look at values themselves.
+    # These do not look at values themselves.
+    if operator.copies or operator.collective or operator.composite:
         return
     for tensor, write in uses_of(operator, args, kwargs):
         memory = tracker.memory(tensor) if is_dense(tensor) else None
@@ -117,11 +116,9 @@ def _opaque(tracker: Tracker, tensor: Tensor, place: Place) -> None:
         tracker.cannot_see("an operator on a sparse or nested tensor", place)
 
 
-def touch(
-    tracker: Tracker, stream: Stream, tensor: Tensor, memory: Memory, write: bool, place: Place
-) -> None:
-    """The stream's latest work uses the tensor, which may be on the host."""
-    tracker.access((stream, stream.tick, place), tensor.untyped_storage(), memory, region(tensor), write)
+def touch(tracker: Tracker, work: Work, tensor: Tensor, memory: Memory, write: bool) -> None:
+    """The work uses the tensor, which may be on the host."""
+    tracker.access(work, tensor.untyped_storage(), memory, region(tensor), write)
 
 
 def read(tracker: Tracker, tensor: Tensor, place: Place) -> None:
@@ -156,8 +153,7 @@ def resized(tracker: Tracker, storage: torch.UntypedStorage, nbytes_before: int,
     if old is None or old.card is HOST:
         return
     watch = tracker.forget(storage)
-    new = tracker.memory_of(storage, place)
-    assert new is not None
+    new = tracker.adopt(storage, old.card, place)
     if storage.nbytes():
         tracker.allocate(new, tracker.stream(new.card), place)
     else:
@@ -193,12 +189,12 @@ def _copy(
     # torch runs a copy between cards on the source's current stream, and orders the target's around it.
     if far:
         stream.wait(far.clock())
-    stream.tick += 1
+    work = stream.issue(place)
     if origin.card is HOST:
-        _read_for_upload(tracker, stream, source, origin, non_blocking and _is_direct(source, target), place)
+        _read_for_upload(tracker, work, source, origin, non_blocking and _is_direct(source, target))
     else:
-        touch(tracker, stream, source, origin, False, place)
-    touch(tracker, stream, target, destination, True, place)
+        touch(tracker, work, source, origin, False)
+    touch(tracker, work, target, destination, True)
     if far:
         far.wait(stream.clock())
         return
@@ -226,14 +222,13 @@ def _is_direct(host: Tensor, on_card: Tensor) -> bool:
     return span(region(host)) is not None and (on_card.is_mps or host.is_pinned())
 
 
-def _read_for_upload(
-    tracker: Tracker, stream: Stream, source: Tensor, memory: Memory, late: bool, place: Place
-) -> None:
+def _read_for_upload(tracker: Tracker, work: Work, source: Tensor, memory: Memory, late: bool) -> None:
+    stream, tick, place = work
     bytes_read = region(source)
     if late:
-        touch(tracker, stream, source, memory, False, place)
+        touch(tracker, work, source, memory, False)
         if not tracker.capture_on(stream):
-            copy = Access(stream, False, stream.tick, place)
+            copy = Access(stream, False, tick, place)
             tracker.checksums.watch(source.untyped_storage(), memory, bytes_read, copy)
     elif span(bytes_read) is None:  # The host packs it first.
         tracker.host_access(memory, bytes_read, False, place)

@@ -62,7 +62,7 @@ def _replay(tracker: Tracker, call: Call, self: object) -> None:
         if is_inductors(place):
             pass
         elif graph is None:
-            tracker.journal.enrol_on_card()
+            current_stream(tracker)  # The replay counts as a use of its GPU.
             tracker.cannot_see("a CUDA graph that was captured before the check began", place)
         elif graph not in tracker.capturing:
             _launch(tracker, graph, place)

@@ -24,8 +24,6 @@ _SPECIAL_METHODS = {
     "__index__",
     "__int__",
     "__dlpack__",
-}
-_SPECIAL_METHODS |= {
     "__copy__",
     "__deepcopy__",
     "__reduce__",
@@ -46,8 +44,11 @@ _LOOK = {
     "may_share_memory",
     "shares_memory",
     "iscomplexobj",
+    "empty_like",
+    "zeros_like",
+    "ones_like",
+    "full_like",
 }
-_LOOK |= {"empty_like", "zeros_like", "ones_like", "full_like"}
 
 
 class Mirror(np.ndarray):

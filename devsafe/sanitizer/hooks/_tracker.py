@@ -60,9 +60,8 @@ class Memory(Buffer):
     sole_user: Stream | None = None
     is_gradient = False  # Autograd calls record_stream for these itself.
     plain_array: Array | None = None  # the latest whose reads cannot be seen
-    unread_view: Array | None = (
-        None  # a view that can be followed, until a read of a download is seen through it
-    )
+    # A view that can be followed, until a read of a download is seen through it.
+    unread_view: Array | None = None
 
 
 def region(tensor: torch.Tensor) -> Region:

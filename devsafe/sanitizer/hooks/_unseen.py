@@ -14,6 +14,7 @@ from devsafe._tools import inherit
 from devsafe.sanitizer.hooks import _private
 from devsafe.sanitizer.hooks._patches import wrap
 from devsafe.sanitizer.hooks._tracker import Tracker
+from devsafe.sanitizer.hooks._waits import current_stream
 from devsafe.sanitizer.report._journal import ENTRY
 from devsafe.sanitizer.report._sites import here
 
@@ -35,7 +36,7 @@ def _launch_triton(tracker: Tracker, call: Call, kernel: Any, *args: Any, **kwar
     result = call()
     with tracker.lock:
         if not kwargs.get("warmup") and _work_issued(tracker) == before:
-            tracker.journal.enrol_on_card()
+            current_stream(tracker)  # The launch counts as a use of its GPU.
             tracker.cannot_see(f"the Triton kernel {kernel.__name__}", here())
     return result
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -50,7 +49,7 @@ def _package_file(site: Site) -> str:
 class Baseline:
     def __init__(self, entries: list[dict[str, Any]]) -> None:
         self._known = [(entry["rule"], [_Mark(**mark) for mark in entry["sites"]]) for entry in entries]
-        self._used_by: dict[int, object] = {}
+        self._used: set[int] = set()
         self._verdicts: dict[object, bool] = {}
 
     def knows(self, finding: Finding) -> bool:
@@ -58,10 +57,10 @@ class Baseline:
         key = identity(finding)
         if key not in self._verdicts:
             fitting = [index for index, entry in enumerate(self._known) if _fits(finding, *entry)]
-            free = [index for index in fitting if index not in self._used_by]
+            free = [index for index in fitting if index not in self._used]
             self._verdicts[key] = bool(free)
             if free:
-                self._used_by[free[0]] = key
+                self._used.add(free[0])
         return self._verdicts[key]
 
 
@@ -76,11 +75,8 @@ def _fits(finding: Finding, rule: str, marks: list[_Mark]) -> bool:
 
 def text(findings: Iterable[Finding]) -> str:
     """Sorted, so that writing it again changes only what has changed."""
-    known = Counter((finding.rule, tuple(map(_Mark.of, finding.sites[:2]))) for finding in findings)
-    entries = [
-        {"rule": rule, "sites": [mark._asdict() for mark in marks]}
-        for rule, marks in sorted(known.elements())
-    ]
+    known = sorted((finding.rule, tuple(map(_Mark.of, finding.sites[:2]))) for finding in findings)
+    entries = [{"rule": rule, "sites": [mark._asdict() for mark in marks]} for rule, marks in known]
     return json.dumps({"format": FORMAT, "baseline": entries}, indent=1) + "\n"
 
 
