@@ -4,9 +4,9 @@ import os
 
 from casebook.verl_trainer import job
 from devsafe import lab
+from tests.notebooks import kernels
+from tests.notebooks.test_notebooks import faulty, opening
 from tests.processes import ROOT, run_script
-from tests.product import kernels
-from tests.product.test_notebooks import faulty, opening
 
 SAMPLING = """
     import torch

@@ -4,8 +4,8 @@ import nbformat
 import pytest
 
 from devsafe._tools.lab._releases import cache
+from tests.notebooks import kernels
 from tests.processes import ROOT
-from tests.product import kernels
 
 
 def read(number):

@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from tests.product import kernels
+from tests.notebooks import kernels
 from tests.receivers import eventually
 
 pytestmark = pytest.mark.xdist_group("lab")
