@@ -6,7 +6,12 @@ import pytest
 
 from tests.processes import ROOT, run_script
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "data/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "data/README.md",
+    *sorted(ROOT.glob("docs/**/*.md")),
+]
 
 
 def examples(page):

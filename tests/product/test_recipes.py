@@ -34,7 +34,7 @@ def test_the_asynchronous_job_resumes_from_an_older_checkpoint_and_its_worker_fo
 
 
 def test_the_manuals_recipe_for_fsdp1_is_the_tested_one():
-    recipe = re.findall(r"```text\n(.*?)```", (ROOT / "docs/sharded.md").read_text(), re.DOTALL)[-1]
+    recipe = re.findall(r"```text\n(.*?)```", (ROOT / "docs/how-to/fsdp.md").read_text(), re.DOTALL)[-1]
     tested = (ROOT / "tests/sim/test_bus.py").read_text()
     assert "full_state" in recipe
     assert [line for line in map(str.strip, recipe.splitlines()) if line not in tested] == ["..."]
@@ -56,8 +56,8 @@ def test_the_torchrun_script_on_two_cards():
 
 
 def test_the_manual_quotes_the_scripts():
-    page = (ROOT / "docs" / "recipes.md").read_text()
-    recipes = re.findall(r"\(\.\./examples/(\w+\.py)\).*?```text\n(.*?)```", page, re.DOTALL)
+    page = (ROOT / "docs/how-to/torchrl.md").read_text()
+    recipes = re.findall(r"\(\.\./\.\./examples/(\w+\.py)\).*?```text\n(.*?)```", page, re.DOTALL)
     assert len(recipes) == 4
     for script, excerpt in recipes:
         source = (EXAMPLES / script).read_text()

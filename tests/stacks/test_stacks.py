@@ -1,4 +1,4 @@
-"""Every stack in docs/stacks.md, on the simulator alone and under the sanitizer."""
+"""Every stack in docs/reference/stacks.md, on the simulator alone and under the sanitizer."""
 
 import socket
 
