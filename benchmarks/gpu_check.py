@@ -55,6 +55,8 @@ STAGES = {
     "sharded": stage(120, "-m benchmarks.sharded --device cuda"),
     # Where there is no GPU, this one starts the simulator itself and takes a small batch.
     "sanitizer": Stage(105, ["-m", "benchmarks.sanitizer"], ["-m", "benchmarks.sanitizer"]),
+    # The fourth group.
+    "findings": stage(300, "-m benchmarks.findings"),
 }
 
 

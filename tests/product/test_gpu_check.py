@@ -58,7 +58,12 @@ def test_a_runner_that_is_stopped_ends_its_stage(tmp_path):
 
 
 def test_the_stages_fit_three_commands_of_ten_minutes():
-    groups = [["weights", "load", "race", "move"], ["tests"], ["verify", "sharded", "sanitizer"]]
+    groups = [
+        ["weights", "load", "race", "move"],
+        ["tests"],
+        ["verify", "sharded", "sanitizer"],
+        ["findings"],
+    ]
     assert [name for group in groups for name in group] == list(STAGES)
     for group in groups:
         assert sum(STAGES[name].seconds + GRACE_SECONDS for name in group) <= 580
