@@ -1,4 +1,20 @@
-"""Move tensors safely between processes, cards and the host."""
+"""Move tensors safely between processes, GPUs and the host.
+
+- `WeightPublisher` and `WeightSubscriber` sync a model from a trainer to its workers, and `fingerprint` checks
+  the result of any sync.
+- `share` sends a batch to another process.
+- `move`, `move_async`, `check_device` and `synchronize` work on nested batches in one process.
+- `resolve_device`, `explain_device` and `device_id` say which GPU is this process's.
+- `load` reads a checkpoint onto one GPU.
+
+"GPU" means any accelerator: CUDA, ROCm, an Ascend NPU or Apple's MPS.
+
+Example:
+    >>> import torch, devsafe
+    >>> device = devsafe.resolve_device()
+    >>> devsafe.move({"ids": torch.tensor([1, 2]), "prompt": "hi"}, device)
+    {'ids': tensor([1, 2], device='cuda:0'), 'prompt': 'hi'}
+"""
 
 import os
 import threading

@@ -1,6 +1,6 @@
 """What a type of device can do: names, identity, streams, waits and pinned memory.
 
-A "card" is any device but the host: a GPU, an NPU or Apple's MPS. Only this module knows a vendor's quirks,
+"GPU", or `card` in a name, is any device but the host, such as an NPU or MPS. Only this module knows vendors' quirks,
 and it finds them by what torch's device module offers wherever it can.
 """
 
@@ -22,7 +22,7 @@ from devsafe._core._errors import DeviceResolutionError, DevsafeError
 
 DeviceLike = torch.device | str | int
 HOST = torch.device("cpu")
-# What stands in for a UUID on some Ascend drivers, and on ROCm cards that have no serial number ("GPU-XX").
+# What stands in for a UUID on some Ascend drivers, and on ROCm GPUs that have no serial number ("GPU-XX").
 _NO_UUIDS = ("", "xx", "0" * 32, "5858" + "0" * 28)
 # Ascend's formats that hold the elements in order: undefined, NCHW, NHWC, ND and NCDHW.
 _PLAIN_ASCEND_FORMATS = (-1, 0, 1, 2, 30)
@@ -37,7 +37,7 @@ def _offers(device: torch.device, name: str) -> bool:
 
 
 def is_only_card(device: torch.device) -> bool:
-    """Whether a machine has one card of this type at most. Such a backend, like MPS, has no current card."""
+    """Whether a machine has one GPU of this type at most. Such a backend, like MPS, has no current GPU."""
     return not _offers(device, "current_device")
 
 
@@ -71,7 +71,7 @@ def visible(kind: str) -> list[torch.device]:
 
 
 def indexed(device: DeviceLike) -> torch.device:
-    """The device as a tensor on it reports it. A bare "cuda" means the calling thread's current card."""
+    """The device as a tensor on it reports it. A bare "cuda" means the calling thread's current GPU."""
     try:
         device = torch.device(device)
     except (RuntimeError, TypeError) as error:
@@ -106,13 +106,33 @@ def existing(device: DeviceLike) -> torch.device:
 
 
 def device_id(device: DeviceLike) -> str | None:
-    """The physical card behind `device`, the same in every process. None if it has no known identity."""
+    """The UUID of the physical GPU behind `device`. Unlike an index, it is the same in every process.
+
+    It initialises the GPU runtime, which `resolve_device` does not.
+
+    Args:
+        device: A device, its name or its index. A bare `"cuda"` is the calling thread's current GPU.
+
+    Returns:
+        The UUID in lower case, without the `GPU-` or `MIG-` prefix. None for the CPU, for MPS, where the driver
+        reports no UUID, and where two visible GPUs report the same one.
+
+    Raises:
+        DeviceResolutionError: This process does not see `device`.
+
+    Example:
+        >>> import devsafe
+        >>> devsafe.device_id("cuda:0") == devsafe.device_id("cuda:1")
+        False
+        >>> print(devsafe.device_id("cpu"))
+        None
+    """
     device = existing(device)
     if not is_card(device) or not _offers(device, "get_device_properties"):
         return None
     uuids = list(map(_uuid, visible(device.type)))
     uuid = uuids[device.index]
-    # One that two cards report identifies neither.
+    # One that two GPUs report identifies neither.
     if uuid.replace("-", "") in _NO_UUIDS or uuids.count(uuid) > 1:
         return None
     return uuid
@@ -125,7 +145,7 @@ def _uuid(card: torch.device) -> str:
 
 
 def selected(card: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Make `card` current. Pinning memory and leaving a stream both make a context on the current card."""
+    """Make `card` current. Pinning memory and leaving a stream both make a context on the current GPU."""
     if not is_card(card) or is_only_card(card):
         return contextlib.nullcontext()
     return torch.get_device_module(card.type).device(card)
@@ -189,7 +209,7 @@ def mark(card: torch.device) -> Callable[[], None]:
 
 
 def cards_in_use() -> list[torch.device]:
-    """The cards that this process has used. Waiting for any other would make a context on it."""
+    """The GPUs that this process has used. Waiting for any other would make a context on it."""
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None:
         return []
@@ -212,7 +232,7 @@ def _was_used(card: torch.device) -> bool:
 
 
 def wait_for_cards() -> None:
-    """Finish all that this process has queued. A host tensor does not say which card may be filling it."""
+    """Finish all that this process has queued. A host tensor does not say which GPU may be filling it."""
     for card in cards_in_use():
         wait_for_device(card)
 
@@ -246,7 +266,7 @@ def staging_buffer(nbytes: int, card: torch.device) -> Tensor:
 
 
 def register(memory: Tensor, card: torch.device) -> Callable[[], None] | None:
-    """Pin mapped host memory in place, so that cards reach it directly. Gives the undoing, or None if refused."""
+    """Pin mapped host memory in place, so that GPUs reach it directly. Gives the undoing, or None if refused."""
     if card.type == "cuda" and _registering_works(card):
         return _register(memory, card)
     return None
@@ -271,7 +291,7 @@ def _register(memory: Tensor, card: torch.device) -> Callable[[], None] | None:
 
 @functools.cache
 def _registering_works(card: torch.device) -> bool:
-    """Send a pattern to the card and back through a registered page. A return code alone proves nothing."""
+    """Send a pattern to the GPU and back through a registered page. A return code alone proves nothing."""
     page = torch.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), dtype=torch.uint8)
     pattern = torch.arange(1, 129, dtype=torch.uint8, device=HOST)
     sent, returned = page[:128].copy_(pattern), page[128:256]

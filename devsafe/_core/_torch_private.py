@@ -31,7 +31,7 @@ def is_expandable(handle: tuple[Any, ...]) -> bool:
 
 
 def open_handle(handle: tuple[Any, ...], device: torch.device) -> torch.Tensor:
-    """The exporter's buffer. `device` is this process's name for the card that it is on."""
+    """The exporter's buffer. `device` is this process's name for the GPU that it is on."""
     memory, nbytes, offset, event = handle
     torch.get_device_module(device.type).init()
     # torch ignores a count that it cannot find.

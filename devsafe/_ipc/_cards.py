@@ -1,4 +1,4 @@
-"""Finds, in a receiver, the physical card that a tensor was on in its sender."""
+"""Finds, in a receiver, the physical GPU that a tensor was on in its sender."""
 
 import os
 from typing import NamedTuple, Self
@@ -23,7 +23,7 @@ class SendersCard(NamedTuple):
         return cls(device, _backend.device_id(device), _mask())
 
     def find(self) -> torch.device | None:
-        """This process's name for the card. None if it is hidden or cannot be told from the others."""
+        """This process's name for the GPU. None if it is hidden or cannot be told from the others."""
         if not _backend.is_card(self.device):
             return self.device
         for card in _backend.visible(self.device.type):
@@ -42,10 +42,10 @@ class SendersCard(NamedTuple):
         return device
 
     def why_not_found(self) -> str:
-        identity = f"card {self.uuid}" if self.uuid else "a card with no known UUID"
+        identity = f"GPU {self.uuid}" if self.uuid else "a GPU with no known UUID"
         return (
             f"The sender's {self.device} is {identity}, under {self.mask}. "
-            f"This process, under {_mask()}, has no card that matches."
+            f"This process, under {_mask()}, has no GPU that matches."
         )
 
 

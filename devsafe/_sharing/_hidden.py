@@ -1,6 +1,6 @@
-"""Follows the card tensors that an object serialises by itself, with `torch.save`, as verl's DataProto does.
+"""Follows the GPU tensors that an object serialises by itself, with `torch.save`, as verl's DataProto does.
 
-Left to torch, they would be loaded at the sender's index, which may be another card or none in the receiver.
+Left to torch, they would be loaded at the sender's index, which may be another GPU or none in the receiver.
 """
 
 import contextlib
@@ -18,12 +18,12 @@ _homes: ContextVar[dict[torch.device, torch.device] | None] = ContextVar("homes"
 
 
 def noting(note: Callable[[torch.device], object]) -> contextlib.AbstractContextManager[None]:
-    """Call `note` with the card of each storage that torch saves in this block."""
+    """Call `note` with the GPU of each storage that torch saves in this block."""
     return _set(_on_save, note)
 
 
 def placing(homes: dict[torch.device, torch.device]) -> contextlib.AbstractContextManager[None]:
-    """Load what torch saved from each of these cards onto its home instead, in this block."""
+    """Load what torch saved from each of these GPUs onto its home instead, in this block."""
     return _set(_homes, homes)
 
 

@@ -1,4 +1,4 @@
-"""Where a parcel's buffers are: in its pickle, in shared memory, or on the sender's cards."""
+"""Where a parcel's buffers are: in its pickle, in shared memory, or on the sender's GPUs."""
 
 import contextlib
 import os
@@ -125,7 +125,7 @@ class Handles(Payload):
     transport = "ipc"
 
     def __init__(self, name: str, handles: list[Any]) -> None:
-        """The file `name` holds the host's buffer. A card with no bytes has None for its handle."""
+        """The file `name` holds the host's buffer. A GPU with no bytes has None for its handle."""
         self._name, self._handles = name, handles
         self._tickets: list[str] = []  # those that this process has issued
         self._release = weakref.finalize(self, _let_go, name, _tickets.hold(name), os.getpid())

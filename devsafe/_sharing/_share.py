@@ -27,7 +27,16 @@ _broadcast: "Parcel[Any] | None" = None
 
 
 class Parcel(Generic[Batch]):
-    """A snapshot that can be pickled and opened in any number of processes. `share` makes one."""
+    """A snapshot that `share` has made. Pickle it, and call `open` in any number of processes.
+
+    A parcel is a pickle, so open only those from a sender that you trust.
+
+    Example:
+        >>> import pickle, torch, devsafe
+        >>> message = pickle.dumps(devsafe.share(torch.ones(2, device="cuda:1")))
+        >>> pickle.loads(message).open()
+        tensor([1., 1.], device='cuda:1')
+    """
 
     # Pickles then name the package, whose first use a fork waits for.
     __module__ = "devsafe"
@@ -37,17 +46,29 @@ class Parcel(Generic[Batch]):
 
     @property
     def transport(self) -> str:
-        """Where the tensors are: "copy", "host" or "ipc"."""
+        """Where the tensors are: `"copy"` (in the pickle), `"host"` (in shared memory) or `"ipc"` (on their GPUs)."""
         return self._payload.transport
 
     def open(self, device: DeviceLike | None = None) -> Batch:
-        """A new copy of what was shared, with every tensor on `device`.
+        """Make a new copy of what was shared.
 
         Args:
-            device: by default each tensor goes to the physical GPU that it was on, whatever its index is here.
+            device: Where every tensor goes. A Ray actor usually wants `resolve_device()`. By default each tensor goes
+                to the physical GPU that it came from, whatever its index is here. If this process cannot see that
+                GPU, the tensor stays on the host, with a `StagingWarning`.
+
+        Returns:
+            The copy, with every transfer complete.
 
         Raises:
-            PeerGoneError: the parcel was closed, or the memory of a "host" or "ipc" parcel is gone.
+            PeerGoneError: The parcel was closed, or the memory of a `"host"` or `"ipc"` parcel is gone.
+            DeviceResolutionError: This process does not see `device`, or the GPU of an `"ipc"` parcel.
+
+        Example:
+            >>> import torch, devsafe
+            >>> parcel = devsafe.share({"rewards": torch.ones(2, device="cuda:1")})
+            >>> parcel.open("cpu")
+            {'rewards': tensor([1., 1.])}
         """
         label = self._label
         if device is not None:
@@ -61,7 +82,18 @@ class Parcel(Generic[Batch]):
         return batch
 
     def close(self) -> None:
-        """Let go of the memory now. In the sender, this also cancels copies that have not arrived yet."""
+        """Free the parcel's memory now. In the sender, this also cancels pickled copies that have not arrived.
+
+        It is needed only for a `"host"` or `"ipc"` parcel whose pickle may never be loaded.
+
+        Example:
+            >>> import torch, devsafe
+            >>> parcel = devsafe.share(torch.ones(2), transport="host")
+            >>> parcel.close()
+            >>> parcel.open()
+            Traceback (most recent call last):
+            devsafe...PeerGoneError: This parcel has been closed.
+        """
         self._payload.close()
         self._payload = Lost(self._payload.transport, "This parcel has been closed.")
 
@@ -110,19 +142,34 @@ def _arrive(version: int, label: Label, wire: Any) -> Parcel[Any]:
 
 
 def share(obj: Batch, *, transport: str = "auto") -> Parcel[Batch]:
-    """A picklable snapshot of `obj`, complete on return. Its own tensors are never exported or changed.
+    """Take a snapshot of `obj` that can be sent to another process, through a queue, a pipe, a pool or Ray.
+
+    The snapshot is complete on return, and your own tensors are never exported or changed. Tied tensors stay tied,
+    a view sends only its own elements, and autograd history is left behind. It waits for all work on the process's
+    GPUs or, once there is a `torch.distributed` group, for their current streams.
 
     Args:
-        obj: anything that pickle can send.
-        transport: "copy" puts the bytes inside the pickle, so the parcel opens whatever becomes of its sender.
-            "host" puts them in shared memory, and "ipc" on their GPUs. "auto" is "copy", unless
-            DEVSAFE_TRANSPORT names another.
+        obj: Anything that pickle can send, with tensors on any devices.
+        transport: `"copy"` puts the bytes in the pickle, which opens anywhere, whatever has become of the sender.
+            `"host"` puts them in shared memory, for this user's processes on this machine. `"ipc"` keeps them in a
+            buffer on each GPU, and the sender must stay alive. Its first use tests IPC in two throwaway processes,
+            which takes seconds. `"auto"` is `"copy"`, unless `DEVSAFE_TRANSPORT` names another.
 
     Returns:
-        A parcel, whose `open()` gives a new copy of `obj` in any process.
+        A picklable `Parcel`, whose `open()` gives a new copy of `obj`.
 
     Raises:
-        DevsafeError: pickle refuses `obj`, a tensor's memory was freed, or the transport cannot be used here.
+        SharedMemoryError: There is no room for a `"host"` parcel, or `"ipc"` does not work here.
+        DevsafeError: pickle refuses `obj`, or a tensor's memory has been freed.
+        ValueError: The transport is unknown.
+
+    Example:
+        >>> import torch, devsafe
+        >>> batch = {"rewards": torch.tensor([1.0, 2.0], device="cuda:1")}
+        >>> parcel = devsafe.share(batch)
+        >>> _ = batch["rewards"].zero_()
+        >>> parcel.open()  # usually in another process
+        {'rewards': tensor([1., 2.], device='cuda:1')}
     """
     global _broadcast
     transport = _chosen(transport)

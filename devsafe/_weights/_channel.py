@@ -56,7 +56,7 @@ VERSION, LENGTH = 0, 1
 SLOT, FORMAT, APPENDED, CLOSED, PUBLISHED_AT, DURATION = 2, 3, 4, 5, 6, 7
 # A slot's: the length of the extra state after its body, and whether it is gone.
 EXTRA, RETIRED = 2, 3
-# On a card, a version's bytes follow a stamp, which shows whether a dead writer's memory can still be read.
+# On a GPU, a version's bytes follow a stamp, which shows whether a dead writer's memory can still be read.
 STAMP, STAMP_BYTES = 0xA5, 256
 
 

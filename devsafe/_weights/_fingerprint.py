@@ -31,20 +31,31 @@ _RUN = 2**20
 
 
 def fingerprint(source: Weights | Pairs | Producer, *, dtype: torch.dtype | None = None) -> dict[str, int]:
-    """One number for each name of `state_dict()`, in its order, to compare weights in different processes.
+    """A checksum for each entry of a state dict, to compare weights between processes or over time.
 
-    It depends on the dtype, the shape and each value at its position, and not on the device, the strides or the
-    sharding. It is computed where the tensors are. It guards against accidents, not against forgery.
+    A number depends on the dtype, the shape and each value at its position, and not on the device, the strides or
+    the sharding. It is computed where the tensors are, in a few MiB. It needs no publisher, so it can check any
+    framework's own sync. It guards against accidents, not against forgery.
 
     Args:
-        source: whatever a `WeightPublisher` takes. If it holds DTensors, every rank of their mesh calls this.
-        dtype: cast floats to this first, as `WeightPublisher(dtype=...)` does.
+        source: Whatever a `WeightPublisher` takes. If it holds DTensors, every rank of their mesh makes this call.
+        dtype: Casts floating-point tensors first, to compare a `float32` trainer with a `bfloat16` engine.
 
     Returns:
-        Numbers below 2**63, which are the same in every release.
+        A number below `2**63` for each name of `state_dict()`, in its order. They are the same in every release.
 
     Raises:
-        DevsafeError: the source holds something that a publisher would refuse.
+        DevsafeError: The source holds something that a publisher would refuse.
+        TypeError: `source` is of another kind, or `dtype` is not a floating-point type.
+
+    Example:
+        >>> import torch, devsafe
+        >>> model = torch.nn.Linear(4, 2)
+        >>> before = devsafe.fingerprint(model)
+        >>> model.bias.data += 1
+        >>> after = devsafe.fingerprint(model.to("cuda:1"))
+        >>> [name for name in before if before[name] != after[name]]
+        ['bias']
     """
     require_float(dtype)
     prints: dict[str, Any] = {}  # for a tensor, at first its dtype and shape

@@ -26,23 +26,39 @@ _TRANSPORTS = ("host", "ipc", "auto")
 
 
 class WeightPublisher:
-    """Offers versions of `source` to every `WeightSubscriber` on this machine that knows `name`.
+    """The trainer's side of a weight sync: offers numbered versions of a model to this user's processes.
 
-    A version is what `source.state_dict()` holds at the moment of `publish`.
+    Making it fixes the names, shapes and dtypes and reserves memory for two versions, but publishes nothing. Each
+    older version that a subscriber holds costs one more copy. It is a context manager, and cannot be pickled: send
+    its `name`. If the source holds DTensors, as an FSDP2 model does, every rank of their mesh makes the publisher
+    and calls `publish`.
 
     Args:
-        source: an nn.Module, a mapping of tensors, a TensorDict, or a function that gives a mapping or
-            (name, tensor) pairs. Its keys, shapes and dtypes are fixed now. If it holds DTensors, as an FSDP2
-            model does, every rank of their mesh makes the publisher and calls `publish`.
-            With a generator of such pairs, or with no source, nothing is read now: the publisher starts at its
-            first `publish`, which fixes the layout.
-        name: by default a random one.
-        dtype: the type in which floating-point tensors travel.
-        transport: "host" (shared memory), "ipc" (the source's GPU) or "auto" (the GPU, where that works).
+        source: An `nn.Module`, a nested mapping of tensors, a TensorDict, or a function that gives a mapping or
+            `(name, tensor)` pairs. A function is called now and at each `publish`. With a generator of pairs, or
+            with no source, the publisher starts at its first `publish`, which fixes the layout.
+        name: What subscribers ask for. By default a random one.
+        dtype: The type in which floating-point tensors travel. By default their own.
+        transport: `"host"` keeps the versions in shared memory. `"ipc"` keeps them on the source's GPU, which
+            subscribers must see. `"auto"` is `"ipc"` where that works, and otherwise `"host"` with a
+            `StagingWarning`. A source with no tensor on a GPU always uses `"host"`.
 
     Raises:
-        SharedMemoryError: there is no room for two versions.
-        DevsafeError: the name is taken, or the source holds something that cannot travel.
+        SharedMemoryError: There is no room for two versions, or `"ipc"` does not work here or for a sharded source.
+        DevsafeError: A running publisher has the name, or the source holds something that cannot be sent, such as
+            a sparse, quantized or meta tensor, or a merged PEFT adapter.
+        TypeError: `source` is of another kind, or `dtype` is not a floating-point type.
+        ValueError: The source is empty, or `transport` is unknown, or is `"ipc"` with a generator or no source.
+
+    Example:
+        >>> import torch, devsafe
+        >>> trainer, worker = torch.nn.Linear(4, 2).to("cuda:0"), torch.nn.Linear(4, 2).to("cuda:1")
+        >>> with devsafe.WeightPublisher(trainer) as publisher:
+        ...     subscriber = devsafe.WeightSubscriber(publisher.name, worker)  # usually in another process
+        ...     publisher.publish(), subscriber.pull()
+        (1, 1)
+        >>> torch.equal(worker.weight.cpu(), trainer.weight.cpu())
+        True
     """
 
     def __init__(
@@ -105,17 +121,17 @@ class WeightPublisher:
 
     @property
     def name(self) -> str:
-        """What a subscriber needs in order to join."""
+        """The name to give to `WeightSubscriber`."""
         return self._name
 
     @property
     def transport(self) -> str:
-        """Where the versions are: "host" or "ipc"."""
+        """Where the versions are: `"host"` (in shared memory) or `"ipc"` (on the source's GPU)."""
         return self._transport
 
     @property
     def run_id(self) -> str:
-        """Tells this publisher's versions from those of an earlier or later one of the same name."""
+        """A random string, new for each publisher. After a restart it tells two versions with one number apart."""
         return self._run_id
 
     @property
@@ -125,18 +141,33 @@ class WeightPublisher:
 
     @property
     def subscribers(self) -> list[_roster.SubscriberStatus]:
-        """The living subscribers on this node. Each has `.pid`, `.version`, and `.seconds` since it took that."""
+        """The living subscribers on this node.
+
+        Each has `pid`, the `version` that it holds, and the `seconds` since it took that version or joined.
+        """
         return _roster.living(self.run_id)
 
     def wait_for(self, version: int, timeout: float | None = None) -> bool:
         """Wait until every living subscriber on this node holds `version` or a later one.
 
         Args:
-            version: for a bound on staleness, `publisher.version - lag`.
-            timeout: in seconds; None is for ever.
+            version: The oldest acceptable version. To bound staleness, pass `publisher.version - lag`.
+            timeout: The most seconds to wait. None waits for ever.
 
         Returns:
-            Whether they did in time. With no subscribers, True.
+            Whether they did in time. With no subscribers it is True, so check `subscribers` if workers may not have
+            started.
+
+        Raises:
+            DevsafeError: The publisher is closed.
+
+        Example:
+            >>> import torch, devsafe
+            >>> with devsafe.WeightPublisher(torch.nn.Linear(4, 2)) as publisher:
+            ...     subscriber = devsafe.WeightSubscriber(publisher.name, torch.nn.Linear(4, 2))
+            ...     version = publisher.publish()
+            ...     publisher.wait_for(version, timeout=0.01), subscriber.pull(), publisher.wait_for(version)
+            (False, 1, True)
         """
         version, deadline = whole_number(version, "version"), deadline_after(timeout)
         while True:
@@ -147,16 +178,33 @@ class WeightPublisher:
             time.sleep(0.005)
 
     def publish(self, version: int | None = None, *, source: Weights | Pairs | Producer | None = None) -> int:
-        """Make what the source holds now the latest version, and return its number. Waits for no subscriber.
+        """Make what the source holds now the latest version. It never waits for a subscriber.
+
+        It first waits for every GPU that the process has used. Do not change the source while it runs. If it fails,
+        nothing is published, and the next call may succeed.
 
         Args:
-            version: any number above the last. By default it is the next.
-            source: this version's own, such as a new generator, with the same names, shapes and dtypes as the first.
-                A generator is read once, a tensor at a time. Once begun it is read to its end, even after an error.
+            version: The version's number, which must be above the last. By default the first is 1 and each is one
+                more. Pass `version=700` to resume from a checkpoint.
+            source: Replaces the publisher's source for this version, with the same names, shapes and dtypes. A
+                generator is read one tensor at a time and, once begun, to its end even after an error.
+
+        Returns:
+            The version's number.
 
         Raises:
-            WeightMismatchError: the source has ended early or changed its layout. After this error, and any that
-                the source raises, nothing has been published.
+            WeightMismatchError: The source has changed its names, shapes or dtypes, or has ended early.
+            SharedMemoryError: Subscribers hold every version, and there is no room for another.
+            PeerGoneError: Another rank of a sharded source has closed its publisher or died.
+            DevsafeError: The publisher is closed or belongs to the parent of this forked process, or the source
+                cannot be read any more, like a used generator or the `state_dict()` of a model that has since moved.
+            ValueError: `version` is not above the last.
+
+        Example:
+            >>> import torch, devsafe
+            >>> with devsafe.WeightPublisher(torch.nn.Linear(4, 2)) as publisher:
+            ...     publisher.publish(), publisher.publish(version=700), publisher.publish()
+            (1, 700, 701)
         """
         if self._pid != os.getpid():
             raise DevsafeError("This publisher belongs to the parent process. Make a new one in the child.")
@@ -187,7 +235,21 @@ class WeightPublisher:
                 failed.close()
 
     def close(self) -> None:
-        """Give up the name and the memory. Subscribers can still pull the last version, then get PeerGoneError."""
+        """Give up the name and the memory, from any thread or a signal handler.
+
+        Subscribers can still pull the last version, and then get `PeerGoneError`, even with `follow=True`. So close
+        when the job is done, and not in a `finally`. Leaving a `with` block by an error counts as a death instead.
+
+        Example:
+            >>> import torch, devsafe
+            >>> publisher = devsafe.WeightPublisher(torch.nn.Linear(4, 2))
+            >>> subscriber = devsafe.WeightSubscriber(publisher.name, torch.nn.Linear(4, 2))
+            >>> publisher.publish()
+            1
+            >>> publisher.close()
+            >>> subscriber.pull()
+            1
+        """
         self._calls.close(partial(self._release, finished=True))
 
     def _release(self, finished: bool) -> None:

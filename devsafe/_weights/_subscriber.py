@@ -24,26 +24,45 @@ from devsafe._weights._targets import HalfWrittenError, TensorTarget
 
 
 class WeightSubscriber:
-    """Keeps `target` up to date with the `WeightPublisher` called `name`.
+    """The worker's side of a weight sync: keeps `target` up to date with a `WeightPublisher`.
 
     A pull does what `target.load_state_dict(source.state_dict())` would have done when the version was published.
+    It is a context manager, and cannot be pickled. If the target holds DTensors, every rank of their mesh makes the
+    subscriber and calls `pull`, and all get the same version.
 
     Args:
-        name: the publisher's.
-        target: an nn.Module, a mapping of tensors or a TensorDict, which is updated in place. Or a function,
-            which each pull calls with an iterator of (name, tensor) pairs. If it holds DTensors, every rank of
-            their mesh makes the subscriber and calls `pull`, and all get one version. With no target, call `stream`.
-        copy: if False, CPU tensors point at the shared version and are not copied.
-        keep: the version held stays in shared memory, so that `verify` works however far the publisher runs ahead.
-        timeout: how long to wait for the publisher to start; None is for ever.
-        strict: with "source", every published name must land, and the target may hold more. If False, names
-            that only one side has are left alone, with a warning that lists them.
-        cast: convert floats to each target tensor's dtype.
-        follow: outlive a publisher that dies. `pull` then waits for one of the same name.
+        name: The publisher's `name`. It must run on this machine, as the same user.
+        target: An `nn.Module`, a nested mapping of tensors or a TensorDict, which is updated in place. Or a
+            function, such as an engine's `load_weights`, which each pull calls with an iterator of `(name, tensor)`
+            pairs. With no target, call `stream` instead of `pull`.
+        copy: If False, contiguous CPU tensors point at the version in shared memory, copy-on-write, so workers on
+            one version share one copy of it.
+        keep: Hold the version in shared memory until the next pull, so that `verify` and `reload` work however
+            far the publisher runs ahead. That can cost one more copy of the model.
+        timeout: The most seconds to wait for the publisher to start. None waits for ever.
+        strict: True needs the same names on both sides. With `"source"` the target may hold more, as for a LoRA
+            adapter. With False, names that only one side has are left alone and listed in a warning.
+        cast: Convert floating-point tensors to the target's dtypes. Otherwise another dtype is an error.
+        follow: Outlive a publisher that dies. `pull` then waits for a new one of the same name, and takes its
+            latest version whatever the number.
 
     Raises:
-        PeerGoneError: no such publisher started in time.
-        WeightMismatchError: the target's names, shapes or dtypes are not the publisher's.
+        PeerGoneError: No such publisher started in time.
+        WeightMismatchError: The target's names, shapes or dtypes do not fit. The message lists them all.
+        DeviceResolutionError: The publisher uses `"ipc"`, and this process does not see its GPU.
+        DevsafeError: The target holds something that cannot be written, such as a meta tensor.
+        TypeError: `target` is of another kind.
+        ValueError: The target is empty, or `strict` or `timeout` is invalid.
+
+    Example:
+        >>> import torch, devsafe
+        >>> worker = {"bias": torch.zeros(2, dtype=torch.float16, device="cuda:1")}
+        >>> with devsafe.WeightPublisher({"bias": torch.ones(2)}) as publisher:  # usually in another process
+        ...     with devsafe.WeightSubscriber(publisher.name, worker, cast=True) as subscriber:
+        ...         publisher.publish(), subscriber.pull(timeout=5)
+        (1, 1)
+        >>> worker
+        {'bias': tensor([1., 1.], device='cuda:1', dtype=torch.float16)}
     """
 
     def __init__(
@@ -91,17 +110,17 @@ class WeightSubscriber:
 
     @property
     def version(self) -> int:
-        """The version that the target holds, or 0 before the first."""
+        """The version that the target holds. It is 0 before the first, and after a failure that left a mix."""
         return self._target.version
 
     @property
     def run_id(self) -> str | None:
-        """That of the publisher whose version the target holds, or None before the first."""
+        """The `run_id` of the publisher whose version the target holds, or None while `version` is 0."""
         return self._target.run_id if self.version else None
 
     @property
     def latest(self) -> int:
-        """The newest version published. Nothing is applied, and a pull in another thread is not waited for."""
+        """The newest version published, or 0. Reading it applies nothing and never waits."""
         self._calls.require_open()
         if self._awaits_restart and (successor := open_head(self._name)):
             return successor.words[VERSION]
@@ -114,23 +133,39 @@ class WeightSubscriber:
 
     @property
     def manifest(self) -> Mapping[str, Extent]:
-        """Each published name, in the source's order, with its `.shape` and `.dtype`."""
+        """A read-only mapping from each published name, in the source's order, to its `shape` and `dtype`."""
         return MappingProxyType(self._reader.manifest.extents)
 
     def pull(self, timeout: float | None = 0.0, *, at_least: int | None = None) -> int | None:
-        """Apply the latest version, skipping any between.
+        """Apply the latest version to the target, skipping any between.
+
+        When it returns or raises, even on Ctrl-C, the target holds the whole version that `version` names, unless
+        that is 0. During the call the target is a mix, so pull between forward passes.
 
         Args:
-            timeout: how many seconds to wait for a newer one; None is for ever.
-            at_least: apply no version below this, and return at once if the one held is high enough.
-                A follower's first version from a restarted publisher is its latest, whatever the number.
+            timeout: The most seconds to wait for a newer version. None waits for ever.
+            at_least: Apply no version below this one, and return at once if the one held is high enough. With
+                `follow=True`, a restarted publisher's latest version is applied whatever its number.
 
         Returns:
-            The version's number, or None if none came in time.
+            The version now held, or None if nothing new enough came in time.
 
         Raises:
-            PeerGoneError: the publisher has closed or died, and its last version has been pulled. `.closed`
-                says which.
+            PeerGoneError: The publisher has closed or died, which its `closed` tells apart, and its last version
+                has been pulled.
+            WeightMismatchError: The target no longer fits. Nothing was written.
+            SharedMemoryError: The publisher has closed, and had no room to keep its last version.
+            DevsafeError: The subscriber is closed or has no target, or the target's own code raised, or a target
+                function returned before it had read every pair.
+
+        Example:
+            >>> import torch, devsafe
+            >>> with devsafe.WeightPublisher(torch.nn.Linear(4, 2)) as publisher:
+            ...     subscriber = devsafe.WeightSubscriber(publisher.name, torch.nn.Linear(4, 2))
+            ...     publisher.publish(), publisher.publish()
+            ...     subscriber.pull(), subscriber.pull(), subscriber.pull(at_least=1)
+            (1, 2)
+            (2, None, 2)
         """
         if not self._has_target:
             raise DevsafeError("This subscriber has no target. Call stream(), or subscribe with a model.")
@@ -156,21 +191,34 @@ class WeightSubscriber:
             self._settle()
 
     def stream(self, timeout: float | None = 0.0, *, version: int | None = None) -> Incoming | None:
-        """An iterator over the (name, tensor) pairs of the latest version, for a subscriber with no target.
+        """Iterate over the latest version's `(name, tensor)` pairs. This is for a subscriber with no target.
 
-        The subscriber's `.version` is 0 from the first pair on, and the new one once the iterator has ended. One
-        that is closed, dropped or followed by another `stream` before that lets go of the version untaken.
+        The iterator gives one whole version, whatever the publisher does meanwhile, and you may change or keep its
+        tensors. The subscriber's `version` is 0 from the first pair on, and the new number once the iterator has
+        ended. Closing or dropping it earlier, or calling `stream` again, leaves the version untaken.
 
         Args:
-            timeout: how many seconds to wait for a newer version than the one held; None is for ever.
-            version: give this one and no other, even if it is held already. Several ranks can so take the same.
+            timeout: The most seconds to wait for a newer version than the one held. None waits for ever.
+            version: Give this version and no other, even if it is held already, so that several ranks take the same.
 
         Returns:
-            The iterator, with `.version`, `.run_id` and `.close()`, or None if no version came in time.
+            The iterator, or None if no version came in time. It is a context manager, and has `version`, `run_id`
+            and `close()`.
 
         Raises:
-            DevsafeError: `version` has left shared memory.
-            PeerGoneError: as from `pull`.
+            PeerGoneError: The publisher has closed or died, and its last version has been taken.
+            DevsafeError: `version` has left shared memory, or the subscriber is closed or has a target.
+
+        Example:
+            >>> import torch, devsafe
+            >>> with devsafe.WeightPublisher(torch.nn.Linear(4, 2)) as publisher:
+            ...     subscriber = devsafe.WeightSubscriber(publisher.name)
+            ...     version = publisher.publish()
+            ...     with subscriber.stream(timeout=5) as weights:
+            ...         [(name, tuple(tensor.shape)) for name, tensor in weights]
+            [('weight', (2, 4)), ('bias', (2,))]
+            >>> subscriber.version
+            1
         """
         if self._has_target:
             raise DevsafeError(
@@ -317,10 +365,28 @@ class WeightSubscriber:
         )
 
     def verify(self) -> None:
-        """Compare the target with its version, bit for bit.
+        """Compare the target with the version that it holds, bit for bit.
+
+        Version 5 stays in shared memory until the publisher starts on version 7. So call this right after `pull`,
+        or subscribe with `keep=True`.
 
         Raises:
-            WeightMismatchError: it names each entry that differs.
+            WeightMismatchError: Some entries differ. The message names each.
+            DevsafeError: No version is held, that version has left shared memory, or there are no tensors to
+                compare because the target is a function or None.
+
+        Example:
+            >>> import torch, devsafe
+            >>> worker = torch.nn.Linear(4, 2)
+            >>> with devsafe.WeightPublisher(torch.nn.Linear(4, 2)) as publisher:
+            ...     subscriber = devsafe.WeightSubscriber(publisher.name, worker)
+            ...     versions = publisher.publish(), subscriber.pull()
+            ...     worker.bias.data += 1
+            ...     subscriber.verify()
+            Traceback (most recent call last):
+            devsafe...WeightMismatchError: The target differs from version 1 of publisher ... in:
+              bias
+            ...
         """
         refuse(
             f"The target differs from version {self.version} of publisher {self._name!r} in:",
@@ -329,10 +395,22 @@ class WeightSubscriber:
         )
 
     def reload(self) -> None:
-        """Apply the version held once more, for a target that has lost it, as an engine may in its sleep.
+        """Apply the version held once more, to a target that has lost it, as an engine may while it sleeps.
 
         Raises:
-            DevsafeError: that version has left shared memory. Subscribe with `keep=True` to prevent that.
+            DevsafeError: There is no target, no version is held, or that version has left shared memory, which
+                `keep=True` prevents.
+
+        Example:
+            >>> import torch, devsafe
+            >>> worker = {"bias": torch.zeros(2)}
+            >>> with devsafe.WeightPublisher({"bias": torch.ones(2)}) as publisher:
+            ...     subscriber = devsafe.WeightSubscriber(publisher.name, worker, keep=True)
+            ...     versions = publisher.publish(), subscriber.pull()
+            ...     worker["bias"] *= 0
+            ...     subscriber.reload()
+            >>> worker
+            {'bias': tensor([1., 1.])}
         """
         self._calls.run(partial(self._with_held_version, self._apply))
 
@@ -354,7 +432,18 @@ class WeightSubscriber:
         return slot
 
     def close(self) -> None:
-        """Leave. The target keeps its weights. A pull that is waiting in another thread raises."""
+        """Release the shared memory, from any thread or a signal handler. The target keeps its weights.
+
+        A `pull` that is waiting in another thread raises `DevsafeError`.
+
+        Example:
+            >>> import torch, devsafe
+            >>> with devsafe.WeightPublisher(torch.nn.Linear(4, 2)) as publisher:
+            ...     subscriber = devsafe.WeightSubscriber(publisher.name, torch.nn.Linear(4, 2))
+            ...     subscriber.close()
+            ...     publisher.subscribers
+            []
+        """
         self._calls.close(self._release, interrupt=lambda: self._reader.stop())
 
     def _release(self) -> None:

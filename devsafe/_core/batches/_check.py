@@ -12,15 +12,24 @@ _LISTED = 20
 
 
 def check_device(batch: object, device: DeviceLike | None = None, *, skip: Selection = ()) -> None:
-    """Check that every tensor in `batch` is on `device`. It reads no values and never waits.
+    """Check that every tensor in `batch` is on `device`. It reads no values and never waits for a GPU.
 
     Args:
         batch: Anything that `move` takes.
         device: Where the tensors belong. By default, where most of them are.
-        skip: As for `move`.
+        skip: Entries to leave unchecked, as for `move`.
 
     Raises:
-        DeviceMismatchError: Some are elsewhere. The message gives their paths.
+        DeviceMismatchError: Some tensors are elsewhere. The message gives the paths of 20, and counts the rest.
+
+    Example:
+        >>> import torch, devsafe
+        >>> batch = {"returns": [torch.ones(4, device="cuda:1"), torch.ones(2)]}
+        >>> devsafe.check_device(batch)
+        Traceback (most recent call last):
+        devsafe...DeviceMismatchError: 1 of 2 tensors is not on cuda:1
+          returns[1]  cpu  float32 (2,)
+        Move it with devsafe.move(batch, "cuda:1").
     """
     walk = Walk(batch, parse(skip, "skip"))
     counts = Counter(tensor.device for tensor in walk.found)

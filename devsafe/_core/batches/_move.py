@@ -18,7 +18,16 @@ Batch = TypeVar("Batch")
 
 
 class Transfer(Generic[Batch]):
-    """A move that is under way. It keeps both ends alive, and only `wait` gives the batch."""
+    """A move that `move_async` has started. Only `wait` gives the batch.
+
+    It keeps the source and the result alive. It cannot be pickled or copied.
+
+    Example:
+        >>> import torch, devsafe
+        >>> transfer = devsafe.move_async(torch.ones(2), "cuda:1")
+        >>> transfer.wait()
+        tensor([1., 1.], device='cuda:1')
+    """
 
     def __init__(self, finish: Callable[[], Batch]) -> None:
         self._finish: Callable[[], Batch] | None = finish  # holds both ends; None once it has given the batch
@@ -27,11 +36,19 @@ class Transfer(Generic[Batch]):
     def wait(self) -> Batch:
         """Wait for the copies, from any thread. From then on the source may be overwritten.
 
+        After an upload it does not wait for compute that you have queued since `move_async`.
+
         Returns:
-            The moved batch, which is the same object at every call.
+            The moved batch, ready for use on the calling thread's current stream. It is the same object each time.
 
         Raises:
-            DevsafeError: An object's own `to` could change the input.
+            DevsafeError: An object with its own `to` cannot be copied, so calling that could change the input.
+
+        Example:
+            >>> import torch, devsafe
+            >>> transfer = devsafe.move_async({"x": torch.ones(2, device="cuda:0")}, "cpu")
+            >>> transfer.wait()
+            {'x': tensor([1., 1.])}
         """
         if self._finish is not None:
             self._batch = self._finish()
@@ -50,26 +67,41 @@ def move(
     skip: Selection = (),
     tensorize: Selection = (),
 ) -> Batch:
-    """Call `.to(device)` on every tensor of a copy of `batch`, and leave `batch` unchanged.
+    """Call `.to(device)` on every tensor of a copy of `batch`. The input is unchanged.
+
+    Every copy is complete on return, so you may read or pickle the result and overwrite the source. Containers and
+    objects keep their types, and a tensor that appears twice stays one. Like `.to`, it reads a GPU tensor after the
+    work on that GPU's current stream: if another stream is still writing it, call `synchronize` first.
 
     An object's own `to` runs on its copy, if it has a parameter named `device` or the object has `.device`.
 
-        batch = devsafe.move(rollout, "cuda:1", skip="routing", tensorize="tokens")
-
     Args:
-        batch: A tensor, or containers and objects that hold tensors at any depth.
-        device: Where they go. A bare "cuda" is this thread's current GPU.
-        dtype: Casts the floating-point tensors, and no others.
-        skip: Key names or dotted glob paths, whose entries stay as they are.
-        tensorize: Key names or dotted glob paths, under which number lists and NumPy arrays become tensors.
+        batch: A tensor, or containers, TensorDicts and Python objects that hold tensors at any depth.
+        device: Where they go. A bare `"cuda"` is the calling thread's current GPU.
+        dtype: Casts the floating-point tensors. Token ids and masks keep their dtypes.
+        skip: One pattern or several, whose entries stay as they are. `"routing"` and `"ref_*"` match a key or an
+            attribute at any depth. `"meta.ids"` is a path from the top, in which `*` is one level, `**` is any
+            number, and list positions such as `[3]` may be left out. A pattern need not match anything.
+        tensorize: Patterns under which each NumPy array of numbers, and each innermost list or tuple of numbers,
+            becomes a tensor. `skip` wins over it.
 
     Returns:
-        The copy, with every transfer complete. It shares with `batch` what holds no tensor, and the tensors
-        that were in place.
+        The copy. It shares with `batch` whatever holds no tensor, and the tensors that were already in place.
 
     Raises:
-        DevsafeError: A tensor cannot be moved, or not without changing `batch`. The message gives its path.
+        DevsafeError: A tensor cannot be moved without changing `batch`, as in a module or an optimizer, or `device`
+            refuses it. The message gives its path.
         DeviceResolutionError: This process does not see `device`.
+        TypeError: `dtype` is not a floating-point type, or a pattern is not a string.
+
+    Example:
+        >>> import torch, devsafe
+        >>> rollout = {"tokens": [[11, 12, 13], [14]], "routing": torch.zeros(2)}
+        >>> batch = devsafe.move(rollout, "cuda:1", skip="routing", tensorize="tokens")
+        >>> batch["tokens"]
+        [tensor([11, 12, 13], device='cuda:1'), tensor([14], device='cuda:1')]
+        >>> batch["routing"].device, rollout["tokens"]
+        (device(type='cpu'), [[11, 12, 13], [14]])
     """
     walk = Walk(batch, parse(skip, "skip"), parse(tensorize, "tensorize"))
     return _start(walk, existing(device), dtype, overlap=False)()
@@ -83,16 +115,33 @@ def move_async(
     skip: Selection = (),
     tensorize: Selection = (),
 ) -> Transfer[Batch]:
-    """Start `move` on a side stream. Do not write to the batch's tensors until `wait()` has returned.
+    """Start a `move` on a side stream, so that the copy overlaps with compute.
+
+    Do not write to the source tensors until `wait()` has returned. Pin host tensors above 256 KiB yourself, or they
+    are first copied on the host. Tensors that need gradients, and sparse, nested or subclassed ones, are copied
+    before this returns. On a backend without streams, such as MPS, nothing overlaps.
 
     Args:
-        batch, device, dtype, skip, tensorize: As for `move`.
+        batch: Anything that `move` takes.
+        device: Where its tensors go.
+        dtype: Casts the floating-point tensors.
+        skip: Patterns for entries that stay as they are, as for `move`.
+        tensorize: Patterns for lists and arrays that become tensors, as for `move`.
 
     Returns:
         A `Transfer`, whose `wait()` gives the moved batch.
 
     Raises:
-        DevsafeError, DeviceResolutionError: As `move` does.
+        DevsafeError: A tensor cannot be moved. The message gives its path.
+        DeviceResolutionError: This process does not see `device`.
+        TypeError: `dtype` is not a floating-point type, or a pattern is not a string.
+
+    Example:
+        >>> import torch, devsafe
+        >>> upcoming = devsafe.move_async({"x": torch.ones(2)}, "cuda:0")
+        >>> loss = torch.ones(4, device="cuda:0").sum()  # The current step runs meanwhile.
+        >>> upcoming.wait()
+        {'x': tensor([1., 1.], device='cuda:0')}
     """
     walk = Walk(batch, parse(skip, "skip"), parse(tensorize, "tensorize"))
     return Transfer(_start(walk, existing(device), dtype, overlap=True))

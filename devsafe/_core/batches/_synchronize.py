@@ -18,15 +18,25 @@ from devsafe._core.batches._walk import Walk
 
 
 def synchronize(*things: Any) -> None:
-    """Wait for the GPU work that these things may depend on, whichever GPU is current.
+    """Wait for the GPU work that these things may depend on. `torch.cuda.synchronize()` waits for one GPU only.
+
+    It makes no context on a GPU that the process has not used, unless you name that GPU.
 
     Args:
-        things: A GPU, its name or index, or a tensor on it waits for all streams of that GPU. Anything else,
-            or no argument, waits for every GPU that this process has used, and for the streams and events
-            that are given.
+        *things: For a GPU, its name or index, or a tensor on it, all streams of that GPU are waited for. For
+            anything else (a batch, a module, a host tensor), or with no argument, every GPU that this process has
+            used is. Streams and events, alone or in a container, are waited for as well.
 
     Raises:
         DeviceResolutionError: An argument names a device that this process does not see.
+
+    Example:
+        >>> import torch, devsafe
+        >>> values = torch.arange(3.0, device="cuda:1")
+        >>> on_host = values.to("cpu", non_blocking=True)
+        >>> devsafe.synchronize(values)
+        >>> on_host
+        tensor([0., 1., 2.])
     """
     devices = set()
     for thing in things:

@@ -1,6 +1,6 @@
 """What the library knows about the inside of TensorDict and tensorclass, which it never imports.
 
-Their own `to` leaves ragged entries behind and waits only for the current card, so it cannot be used.
+Their own `to` leaves ragged entries behind and waits only for the current GPU, so it cannot be used.
 """
 
 from typing import Any

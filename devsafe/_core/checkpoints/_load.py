@@ -32,24 +32,33 @@ def load(
     progress: Progress = False,
     skip: Selection = (),
 ) -> dict[str, Any]:
-    """What `torch.load(weights_only=True)` or safetensors' `load_file` gives, on `device` and touching no other GPU.
+    """Read a checkpoint onto one device, touching no other GPU.
+
+    The result is the dict that `torch.load(weights_only=True)` or safetensors' `load_file` would give, whichever GPU
+    is current and whichever the file was saved from. Links are followed once, when the load begins.
 
     Args:
-        path: a safetensors or torch.save file, an index of shards, or a model's or distributed checkpoint's folder.
-        device: by default `resolve_device()`. A bare "cuda" is the calling thread's current GPU.
-        keys: the top-level keys to read. Shards that hold none of them are not opened.
-        progress: True to write progress to stderr, or a function of the bytes done and their total.
-        skip: key names or dotted glob paths, as for `move`. Those entries stay on the host.
+        path: A local safetensors or `torch.save` file, a JSON index of shards, a `torch.distributed.checkpoint`
+            folder, or a folder that holds one model, such as a Hugging Face snapshot.
+        device: By default `resolve_device()`. A bare `"cuda"` is the calling thread's current GPU.
+        keys: The top-level keys to read; by default all. Shards that hold none of them are not opened.
+        progress: True writes a line to stderr at every 10%. A function is called with the bytes done and their total.
+        skip: Patterns, as for `move`, for entries that stay on the host, such as a random generator's state.
 
     Returns:
         The checkpoint's dict. Its tensors own their memory, so the files may be replaced or deleted.
 
     Raises:
-        CheckpointError: a file is missing, unreadable, too big, or changed meanwhile. Nothing stays allocated.
+        CheckpointError: A file is missing, damaged, refused by `weights_only=True` or changed during the load; a key
+            is unknown; a folder does not hold exactly one model; or the GPU is too small. Nothing stays allocated.
         DeviceResolutionError: `device` does not exist, or it was left out and nothing says which GPU to use.
 
     Example:
-        model.load_state_dict(devsafe.load("runs/latest"), assign=True)
+        >>> import torch, devsafe
+        >>> torch.save({"bias": torch.ones(2, device="cuda:0"), "rng": torch.get_rng_state()}, "last.pt")
+        >>> state = devsafe.load("last.pt", "cuda:1", skip="rng")
+        >>> state["bias"], state["rng"].device
+        (tensor([1., 1.], device='cuda:1'), device(type='cpu'))
     """
     if device is None:
         device = resolve_device()

@@ -12,7 +12,7 @@ _ONE_DEVICE = re.compile(r"(\+?\d+|(GPU|MIG)-[\w/-]+)(,|,-1)?")
 _ONE_INTEL_DEVICE = re.compile(r"([a-z_*]+:)?(\d+(\.\d)*|gpu|\*),?")
 # The number that an entry starts with, as C's strtol reads it, unless it names a tile as "0.1" does.
 _LEADING_NUMBER = re.compile(r"\s*\+?0*([0-9]{1,9})(?![0-9]|\.[0-9])")
-# Intel's "1" for a card, or "0.1" for tile 1 of card 0.
+# Intel's "1" for a GPU, or "0.1" for tile 1 of GPU 0.
 _CARD_OR_TILE = re.compile(r"[0-9]+(\.[0-9]{1,9})*")
 # A oneAPI selector that only lists numbers, such as "level_zero:0,2".
 _PLAIN_SELECTOR = re.compile(r"(?:level_zero|\*):([0-9]+(?:,[0-9]+)*)")

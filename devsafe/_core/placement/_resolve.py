@@ -18,24 +18,44 @@ Answer = tuple[int, str]  # an index, and why
 
 @dataclass(frozen=True)
 class DeviceChoice:
-    """A device, and one sentence on why it was chosen."""
+    """What `explain_device` returns: a device, and why it was chosen.
+
+    Attributes:
+        device (torch.device): An indexed GPU, or the CPU.
+        reason (str): One sentence, to log or to paste into a bug report.
+
+    Example:
+        >>> import devsafe
+        >>> choice = devsafe.explain_device(env={"LOCAL_RANK": "1"})
+        >>> choice.device
+        device(type='cuda', index=1)
+        >>> choice.reason
+        'Chose cuda:1 because LOCAL_RANK=1, given the 2 cuda device(s) visible with no visibility mask.'
+    """
 
     device: torch.device
     reason: str
 
 
 def resolve_device() -> torch.device:
-    """The device that Ray, the launcher or this process's own `set_device` said. Nothing is selected or started.
+    """The device that this process should use: what Ray, the launcher or its own `set_device` said, in that order.
+
+    It takes account of `CUDA_VISIBLE_DEVICES` and other vendors' variables, and of the local rank from torchrun,
+    MPI or Slurm. It does not select the device, and on CUDA it does not start the driver.
 
     Returns:
-        An indexed device such as cuda:2, or the CPU. A lone process that has selected nothing gets the first GPU.
+        An indexed device such as `cuda:2`. A lone process that has selected nothing gets the first GPU. The CPU if
+        there is no GPU, all are hidden on purpose, or Ray assigned none to this worker.
 
     Raises:
-        DeviceResolutionError: the variables conflict, or nothing says which GPU is meant and another process could
-            get the same one. The message says what to set.
+        DeviceResolutionError: The variables conflict, or nothing says which GPU is meant and another process could
+            get the same one, as in a child of `multiprocessing`. The message says what to set.
 
     Example:
-        model.to(devsafe.resolve_device())
+        >>> import torch, devsafe
+        >>> device = devsafe.resolve_device()
+        >>> torch.ones(2, device=device)
+        tensor([1., 1.], device='cuda:0')
     """
     return explain_device().device
 
@@ -47,19 +67,31 @@ def explain_device(
     physical_count: int | None = None,
     ray_ids: Iterable[str | int] | None = None,
 ) -> DeviceChoice:
-    """What `resolve_device` answers, and why. The keywords ask about another worker.
+    """What `resolve_device` answers, and why.
+
+    The keywords describe another worker, so a launch configuration can be checked on a laptop.
 
     Args:
-        env: its environment.
-        backend: "cuda", "rocm", "npu", "xpu", "mps", "cpu" and so on.
-        physical_count: the devices on its machine, before any mask.
-        ray_ids: what Ray assigned to it.
+        env: Its environment variables. By default this process's.
+        backend: `"cuda"`, `"rocm"`, `"npu"`, `"xpu"`, `"hpu"`, `"mlu"`, `"musa"`, `"mps"` or `"cpu"`. By default the
+            one that torch was built for.
+        physical_count: The GPUs on its machine, before `CUDA_VISIBLE_DEVICES` or the like hides any. By default
+            this machine's. Required for another backend than this machine's.
+        ray_ids: The ids that Ray assigned to it, as in `get_accelerator_ids()`. By default this process's, but with
+            `env` it is taken not to be a Ray worker.
 
     Returns:
         The device, and the reason as one sentence.
 
     Raises:
-        DeviceResolutionError: as from `resolve_device`, or for a keyword that makes no sense.
+        DeviceResolutionError: `resolve_device` would raise in that worker, or a keyword has an invalid value.
+
+    Example:
+        >>> import devsafe
+        >>> env = {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}
+        >>> choice = devsafe.explain_device(env=env, backend="cuda", physical_count=8, ray_ids=["6"])
+        >>> print(choice.reason)
+        Chose cuda:2 because Ray assigned 6, given the 4 cuda device(s) visible with CUDA_VISIBLE_DEVICES='4,5,6,7'.
     """
     backend = _checked_backend(backend, physical_count, ray_ids)
     if backend == "cpu":
