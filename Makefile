@@ -8,7 +8,7 @@ TORCH ?= 2.9.1
 SYSTEM := $(if $(filter Windows_NT,$(OS)),Windows,$(shell uname -s))
 
 # Before anything is installed. The first goal is the default.
-ON_THE_SIMULATOR := run-all lab notebooks test test-host test-device wheel-check bench opinfo stacks notebook-variants gpu-rehearsal verl-check sglang-check
+ON_THE_SIMULATOR := run-all lab notebooks test test-host test-device test-feature wheel-check bench opinfo stacks notebook-variants gpu-rehearsal verl-check sglang-check
 ifneq ($(SYSTEM),Linux)
 ifneq ($(filter $(ON_THE_SIMULATOR),$(or $(MAKECMDGOALS),run-all)),)
 $(info This runs on the GPU simulator, which needs Linux. The library itself works here: `pip install .` and `make test-library`.)
@@ -23,7 +23,7 @@ $(error Linux is needed)
 endif
 endif
 
-.PHONY: run-all test test-host test-device test-library test-torch test-wine lab lint notebooks wheel-check bench chaos opinfo stacks gpu-check gpu-rehearsal clean
+.PHONY: run-all test test-host test-device test-feature test-library test-torch test-wine lab lint notebooks wheel-check bench chaos opinfo stacks gpu-check gpu-rehearsal clean
 
 run-all: $(VENV)/.notebooks  ## execute the notebooks into build/notebooks; ONLY=04 picks one
 	$(BIN)/devsafe run-all $(addprefix --only ,$(ONLY))
@@ -38,6 +38,12 @@ test-host: $(VENV)/.dev
 
 test-device: $(VENV)/.dev
 	$(BIN)/pytest -q tests/device --devsafe-sim=cuda:4
+
+FEATURE_TESTS = $(if $(FEATURE),$(wildcard $(addsuffix /$(FEATURE),tests tests/library tests/sim tests/device)))
+test-feature: $(VENV)/.dev  ## FEATURE=weights runs every folder of that name under tests/
+	$(if $(FEATURE_TESTS),,$(error Set FEATURE to the name of a folder in tests/ or tests/sim/, such as FEATURE=weights))
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(filter-out tests/device%,$(FEATURE_TESTS))
+	$(if $(filter tests/device/%,$(FEATURE_TESTS)),$(BIN)/pytest -q tests/device/$(FEATURE) --devsafe-sim=cuda:4)
 
 test-library: $(VENV)/.test  ## the tests that need no compiler and no Linux
 	$(BIN)/pytest -q tests/library
@@ -76,16 +82,16 @@ notebooks: run-all  ## refresh the committed outputs and data/results
 	PYTHONPATH=notebooks $(BIN)/python -m casebook.refresh $(ONLY)
 
 wheel-check: $(VENV)/.notebooks  ## build the wheel and use it outside the checkout
-	$(BIN)/python -m tests.product.wheel
+	$(BIN)/python -m tests.project.wheel
 
 bench: $(VENV)/.dev  ## rewrites data/benchmarks
 	for name in weights sharded bus share fingerprint move load simulator sanitizer operators; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 chaos: $(VENV)/.dev
-	$(BIN)/python -m tests.library.chaos --versions 10000 --faults 100
+	$(BIN)/python -m tests.library.weights.chaos --versions 10000 --faults 100
 
 opinfo: $(VENV)/.dev  ## every operator of torch's database, simulated against the CPU
-	$(BIN)/python -m tests.sim.opinfo --out data/opinfo.json
+	$(BIN)/python -m tests.sim.simulator.opinfo --out data/opinfo.json
 
 stacks: $(VENV)/.stacks  ## other projects' training stacks, simulated and checked
 	$(BIN)/pytest -q tests/stacks/test_stacks.py

@@ -16,7 +16,7 @@ import torch
 
 from devsafe import WeightPublisher, WeightSubscriber, share
 from devsafe._ipc import _remover, _system
-from tests.library.weights import Counted, child, held, posix, receive, step, until
+from tests.library.weights.peers import Counted, child, held, posix, receive, step, until
 from tests.processes import run_script
 
 pytestmark = pytest.mark.usefixtures("shm_folder")

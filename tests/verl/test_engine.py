@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from devsafe import PeerGoneError, WeightMismatchError
-from tests.library.weights import until
+from tests.library.weights.peers import until
 from tests.processes import ROOT, run
 
 

@@ -1,4 +1,4 @@
 """Tries the simulator's claims and the library's main paths on whatever accelerator is there.
 
-`devsafe doctor --verify` and tests/device/test_conformance.py run the same checks, which are in `topics`.
+`devsafe doctor --verify` and tests/device/simulator/test_conformance.py run the same checks, which are in `topics`.
 """
