@@ -20,7 +20,7 @@ from devsafe._core._backend import (
 from devsafe._core._errors import DevsafeError
 from devsafe._core.batches._walk import Walk, path
 from devsafe._core.tensors._layout import dense_stride, in_order_of, is_plain
-from devsafe._core.tensors._packer import start_copies
+from devsafe._core.tensors._packer import Packer
 from devsafe._core.tensors._pump import CHUNK_BYTES, SMALL_BYTES
 
 Tensors = dict[int, Tensor]  # by the id of a tensor in the batch
@@ -38,7 +38,7 @@ def send(
 
     results: Tensors = {}
     raw = []
-    pairs = []
+    targets, sources = [], []
     with contextlib.ExitStack() as streams:
         try:
             for key, tensor in tensors.items():
@@ -56,7 +56,8 @@ def send(
             for tensor in raw:
                 result = _empty_like(tensor, dtype_for(tensor), device, overlap)
                 results[id(tensor)] = result
-                pairs.append((in_order_of(result, result), in_order_of(result, tensor)))
+                targets.append(in_order_of(result, result))
+                sources.append(in_order_of(result, tensor))
         except (RuntimeError, TypeError, AssertionError) as error:
             where = next(path(place) for place, found in walk.places().items() if found is tensor)
             if isinstance(
@@ -71,14 +72,14 @@ def send(
                     "Cast floats with dtype=torch.float32, or pass skip=."
                 ) from error
             raise DevsafeError(f"Cannot move {found} to {device}: {error}") from error
-        wait = start_copies(pairs)
+        wait = Packer(targets, sources).start(targets, sources)
 
     def finish() -> Tensors:
         wait()
         if overlap and has_streams(device):
             # Their memory belongs to the side stream, which must not reuse it while this one still reads it.
             stream = current_stream(device)
-            for result, _ in pairs:
+            for result in targets:
                 result.record_stream(stream)
         return results
 

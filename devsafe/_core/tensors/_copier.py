@@ -8,7 +8,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from devsafe._core.tensors._bytes import is_raw, memory_of, move_memory
 from devsafe._core.tensors._layout import Extent
-from devsafe._core.tensors._packer import start_copies
+from devsafe._core.tensors._packer import Packer
 from devsafe._core.tensors._pump import SMALL_BYTES
 
 
@@ -30,6 +30,7 @@ class Copier:
         self._others: list[Route] = []  # for torch to copy
         # Making a view costs more than copying a small tensor, so each buffer's are kept.
         self._places = WeakTensorKeyDictionary()
+        self._packers: dict[bool, Packer] = {}  # for packing, and for unpacking
         # A GPU that would gain from reaching a host buffer directly, if there is one.
         self.bulk_card: torch.device | None = None
         on_host = device.type == "cpu"
@@ -84,5 +85,7 @@ class Copier:
         places = self._places[buffer]
         own = [tensors[route.position] for route in self._others]
         targets, sources = (places, own) if packing else (own, places)
-        finish = start_copies(list(zip(targets, sources, strict=True)))
+        if packing not in self._packers:
+            self._packers[packing] = Packer(targets, sources)
+        finish = self._packers[packing].start(targets, sources)
         finish()

@@ -2,76 +2,87 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 
 import torch
 from torch import Tensor
 
 from devsafe._core._backend import HOST, lacks
+from devsafe._core._torch_private import copy_each
 from devsafe._core.tensors import _pump
 from devsafe._core.tensors._bytes import copy_into, is_raw, unexpanded
 from devsafe._core.tensors._layout import ALIGNMENT, Layout
 from devsafe._core.tensors._pump import SMALL_BYTES, Pump
 
-Pairs = list[tuple[Tensor, Tensor]]  # targets, each with its source of the same shape
-Bundle = dict[object, Pairs]  # crosses in one copy, and has a row for each pair of dtypes
+Row = tuple[list[Tensor], list[Tensor]]  # targets of one dtype, and their sources, also of one dtype
 
 # The dtypes that every backend can pack.
 _PACKED_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _PACKED_DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
-def start_copies(pairs: Pairs) -> Callable[[], None]:
-    """Queue the copies on the current streams. Gives a function that completes them, from any thread."""
-    bundles, alone = _sort(pairs)
-    pumps: dict[torch.device, Pump] = {}
+class Packer:
+    """A plan for these targets and sources, and for any others with their devices, dtypes and layouts."""
 
-    def pump_for(to: Tensor, source: Tensor) -> Pump:
-        card = source.device if to.is_cpu else to.device
-        return pumps.setdefault(card, Pump(card))
+    def __init__(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        # A bundle is copied at once. It holds the positions of its tensors, in a row for each pair of dtypes.
+        self._bundles: dict[object, dict[object, list[int]]] = defaultdict(lambda: defaultdict(list))
+        self._alone = []
+        chunk = filled = 0
+        for position, (to, source) in enumerate(zip(targets, sources, strict=True)):
+            devices = to.device, source.device
+            dtypes = to.dtype, source.dtype
+            nbytes = to.nbytes
+            if not nbytes:
+                continue
+            if not (is_raw(to) and _can_pack(devices, dtypes)):
+                self._alone.append(position)
+            elif devices[0] == devices[1]:
+                self._bundles[devices][dtypes].append(position)
+            elif nbytes <= SMALL_BYTES:
+                filled += nbytes + ALIGNMENT
+                if filled > _pump.CHUNK_BYTES:
+                    chunk += 1
+                    filled = nbytes + ALIGNMENT
+                self._bundles[devices, chunk][dtypes].append(position)
+            else:
+                self._alone.append(position)
 
-    def finish() -> None:
+    def start(self, targets: list[Tensor], sources: list[Tensor]) -> Callable[[], None]:
+        """Queue the copies on the current streams. Gives a function that completes them, from any thread."""
+        alone = list(self._alone)
+        pumps: dict[torch.device, Pump] = {}
+
+        def pump_for(to: Tensor, source: Tensor) -> Pump:
+            gpu = source.device if to.is_cpu else to.device
+            return pumps.setdefault(gpu, Pump(gpu))
+
+        def finish() -> None:
+            for pump in pumps.values():
+                pump.finish()
+
+        try:
+            # In this mode both ordinary and inference tensors can be written.
+            with torch.inference_mode():
+                for bundle in self._bundles.values():
+                    rows = [
+                        ([targets[at] for at in row], [sources[at] for at in row]) for row in bundle.values()
+                    ]
+                    try:
+                        _copy_together(rows, pump_for)
+                    except RuntimeError:  # A full GPU has no room for a bundle. Any other error comes again.
+                        alone += chain(*bundle.values())
+                for position in alone:
+                    to, source = targets[position], sources[position]
+                    copy = copy_into if to.is_cpu and source.is_cpu else pump_for(to, source).copy
+                    copy(unexpanded(to, to), unexpanded(source, to))
+        except BaseException:
+            finish()  # Nothing may be written after the caller has given the memory away.
+            raise
         for pump in pumps.values():
-            pump.finish()
-
-    try:
-        # In this mode both ordinary and inference tensors can be written.
-        with torch.inference_mode():
-            for bundle in bundles:
-                rows = list(bundle.values())
-                try:
-                    _copy_together(rows, pump_for(*rows[0][0]))
-                except RuntimeError:  # A full GPU has no room for a bundle. Any other error comes again.
-                    alone += chain(*rows)
-            for to, source in alone:
-                copy = copy_into if to.is_cpu and source.is_cpu else pump_for(to, source).copy
-                copy(unexpanded(to, to), unexpanded(source, to))
-    except BaseException:
-        finish()  # Nothing may be written after the caller has given the memory away.
-        raise
-    for pump in pumps.values():
-        pump.seal()
-    return finish
-
-
-def _sort(pairs: Pairs) -> tuple[Iterable[Bundle], Pairs]:
-    """The bundles and the other pairs. A bundle is one chunk at most."""
-    bundles: dict[object, Bundle] = defaultdict(lambda: defaultdict(list))
-    alone = []
-    chunk = filled = 0
-    for to, source in pairs:
-        devices = to.device, source.device
-        dtypes = to.dtype, source.dtype
-        if 0 < to.nbytes <= SMALL_BYTES and is_raw(to) and _can_pack(devices, dtypes):
-            filled += to.nbytes + ALIGNMENT
-            if filled > _pump.CHUNK_BYTES:
-                chunk += 1
-                filled = to.nbytes + ALIGNMENT
-            bundles[devices, chunk][dtypes].append((to, source))
-        elif to.nbytes:
-            alone.append((to, source))
-    return bundles.values(), alone
+            pump.seal()
+        return finish
 
 
 @functools.cache
@@ -80,13 +91,19 @@ def _can_pack(devices: Sequence[torch.device], dtypes: Sequence[torch.dtype]) ->
     return devices != (HOST, HOST) and _PACKED_DTYPES.issuperset(dtypes) and not lacks(devices[1], dtypes[0])
 
 
-def _copy_together(bundle: list[Pairs], pump: Pump) -> None:
+def _copy_together(bundle: list[Row], pump_for: Callable[[Tensor, Tensor], Pump]) -> None:
+    targets, sources = bundle[0]
+    to, source = targets[0], sources[0]
+    pump = pump_for(to, source)
+    if to.device == source.device:
+        for targets, sources in bundle:
+            copy_each(targets, sources)
+        return
     # A row's tensors lie end to end as one, since a place for each would cost more than copying it.
     layout = Layout()
     rows = []
-    for pairs in bundle:
-        targets = [to.flatten() for to, _ in pairs]
-        sources = [source.flatten() for _, source in pairs]
+    for targets, sources in bundle:
+        targets, sources = list(map(Tensor.flatten, targets)), list(map(Tensor.flatten, sources))
         sizes = list(map(Tensor.numel, targets))
         rows.append((layout.add(targets[0].dtype, torch.Size([sum(sizes)])), targets, sources, sizes))
 
@@ -102,7 +119,6 @@ def _copy_together(bundle: list[Pairs], pump: Pump) -> None:
         for extent, targets, _, sizes in rows:
             torch.split_with_sizes_copy(extent.view(packed), sizes, out=targets)
 
-    to, source = bundle[0][0]
     # Once this is dropped, the allocator hands its memory only to later work on the same stream.
     scratch = (to if source.is_cpu else source).new_empty(layout.nbytes, dtype=torch.uint8)
     if source.is_cpu:
