@@ -42,7 +42,7 @@ def main() -> None:
     assert on_host["host_to_host_bytes"] == 2 * 4096 * 4096 * 4
     for what, found, most in (
         ("bus copies for 2,000 small tensors", small["bus_copies"], 8),
-        ("bytes of a 64 MiB card tensor copied from host to host", large["host_to_host_bytes"], 0),
+        ("bytes of a 64 MiB GPU tensor copied from host to host", large["host_to_host_bytes"], 0),
     ):
         print(f"{what}: {found}, target at most {most}: {'met' if found <= most else 'MISSED'}")
     rows = [{"model": "2,000 small tensors", **small}, {"model": "one 64 MiB tensor", **large}]

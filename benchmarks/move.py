@@ -1,7 +1,7 @@
 """`move` against the other generic movers, on 7 keys of 512 ragged tensors.
 
 With no option it times the no-op on the CPU. `--device cuda` times the upload and the download against
-accelerate, and means something only on a real card.
+accelerate, and means something only on a real GPU.
 """
 
 import argparse
@@ -57,7 +57,7 @@ def generic_movers() -> dict[str, Mover]:
 
 
 def microseconds(jobs: dict[str, tuple[Mover, Batch]], device: torch.device, rounds: int) -> dict[str, float]:
-    """The median time per tensor of each job, taken in turns. It ends when the card is idle."""
+    """The median time per tensor of each job, taken in turns. It ends when the GPU is idle."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
     card = next(
         (d for _, batch in jobs.values() for d in (device, batch["tokens"][0].device) if d != CPU), None
@@ -123,7 +123,7 @@ def main() -> None:
         name, command = f"move_{device.type}", f"python -m benchmarks.move --device {options.device}"
         rows = compare("upload", peers, CPU, device, {"accelerate": 3})
         rows += compare("download", peers, device, CPU, {})
-        rows += compare("no-op on the card", peers, device, device, {"accelerate": 2})
+        rows += compare("no-op on the GPU", peers, device, device, {"accelerate": 2})
     simulated = "devsafe.sim" in sys.modules
     if simulated:
         print("The device is simulated, so these are not a device's times.")

@@ -14,7 +14,7 @@ from benchmarks.sanitizer import workloads
 from devsafe.sanitizer import sanitize
 
 ROUNDS = 60
-# So narrow that launching operators is all of its time, as generation's is on a card.
+# So narrow that launching operators is all of its time, as generation's is on a GPU.
 NARROW = {"n_embd": 12, "vocab_size": 64, "bos_token_id": 0, "eos_token_id": 0}
 
 

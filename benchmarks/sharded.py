@@ -1,7 +1,7 @@
 """Publishing a 1 GB FSDP2 model from two ranks, against gathering a full state dict and publishing that.
 
 Memory is each rank's growth in private resident memory over a publish, sampled every millisecond: the shards are
-there before, and the versions are shared. `--device cuda` needs NCCL, and uses one rank if there is one card.
+there before, and the versions are shared. `--device cuda` needs NCCL, and uses one rank if there is one GPU.
 """
 
 import argparse

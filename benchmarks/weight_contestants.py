@@ -91,7 +91,7 @@ class DevsafeToAFunction(Devsafe):
 
 
 class BareIpc:
-    """The least that a sync on one card can do: into tensors shared by torch's own CUDA IPC, and out again."""
+    """The least that a sync on one GPU can do: into tensors shared by torch's own CUDA IPC, and out again."""
 
     def __init__(self, model: nn.Module, workers: int, context: Any) -> None:
         self.source = [parameter.detach() for parameter in model.parameters()]

@@ -2,7 +2,7 @@
 
 The contestants take turns, each process has one torch thread, and every delivery is checked. devsafe copies large
 models on threads of its own, as it does under any launcher; `taskset -c 0` leaves it one. `--device cuda`
-puts both sides on one card, and compares with a Queue, a bare pinned download and upload, and torch's bare IPC.
+puts both sides on one GPU, and compares with a Queue, a bare pinned download and upload, and torch's bare IPC.
 """
 
 import argparse

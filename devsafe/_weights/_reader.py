@@ -124,7 +124,7 @@ class Reader:
         return slot is self._slots.get(_APPENDED_SLOT)
 
     def is_readable(self, slot: Slot) -> bool:
-        """Whether a pinned slot's memory is sure to be there. That on a card ends with its writer."""
+        """Whether a pinned slot's memory is sure to be there. That on a GPU ends with its writer."""
         return slot.card is None or self._head.region.owner_alive()
 
     def pin_again(self, version: int) -> Slot | None:

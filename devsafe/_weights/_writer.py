@@ -225,7 +225,7 @@ def _release(head: Head, slots: dict[int, Slot]) -> None:
 
 
 def _free_when_unpinned(slots: list[Slot]) -> None:
-    """Card memory that is freed goes to the trainer's next tensor, so it must outlast its readers."""
+    """GPU memory that is freed goes to the trainer's next tensor, so it must outlast its readers."""
     while slots:
         time.sleep(0.05)
         slots[:] = [slot for slot in slots if not slot.region.try_lock(exclusive=True)]

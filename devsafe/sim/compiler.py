@@ -1,4 +1,4 @@
-"""`torch.compile` traces as it does on a card. Where Inductor would write device kernels, the graph runs as traced."""
+"""`torch.compile` traces as it does on a GPU. Where Inductor would write device kernels, the graph runs as traced."""
 
 import functools
 import sys

@@ -35,7 +35,7 @@ def _refuse_native_resources() -> None:
         assign(torch.accelerator.Graph, __new__=refusal("torch.accelerator.Graph", "Use torch.cuda.graph"))
     tuning = refusal("TunableOp", "Leave the tuning out")
     assign(torch.cuda.tunable, tune_gemm_in_file=tuning, mgpu_tune_gemm_in_file=tuning)
-    capabilities = refusal("The list of a card's dtypes", "Try the dtype")
+    capabilities = refusal("The list of a GPU's dtypes", "Try the dtype")
     assign(torch._C, _accelerator_getDeviceCapability=capabilities)
 
 

@@ -12,7 +12,7 @@ def install(machine: Machine) -> None:
         nvml.install(machine)
     elif machine.spec.backend == "npu":
         ascend.install()
-    # By default transformers downloads compiled kernels for the card that it sees.
+    # By default transformers downloads compiled kernels for the GPU that it sees.
     os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 

@@ -1,4 +1,4 @@
-"""Carries bytes across the bus between the host and one card, a chunk at a time."""
+"""Carries bytes across the bus between the host and one GPU, a chunk at a time."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -31,7 +31,7 @@ class _Chunk(NamedTuple):
 
 
 class Pump:
-    """Queues copies on the card's current stream. The host works on one chunk while the bus carries another.
+    """Queues copies on the GPU's current stream. The host works on one chunk while the bus carries another.
 
     Nothing is complete, and no source may be changed or dropped, until `finish` has returned.
     """
@@ -60,13 +60,13 @@ class Pump:
             copy_into(to, source)
             return
         on_host, on_card = sorted((to, source), key=lambda tensor: not tensor.is_cpu)
-        # A card casts and transposes faster than the host, but the bus should carry the narrower dtype.
+        # A GPU casts and transposes faster than the host, but the bus should carry the narrower dtype.
         if on_host.itemsize <= on_card.itemsize and not _backend.lacks(self.card, on_host.dtype):
             try:
                 self._copy_as(on_host, to, source)
                 return
             except torch.OutOfMemoryError:
-                pass  # A full card has no room to do either.
+                pass  # A full GPU has no room to do either.
         self._copy_as(on_card, to, source)
 
     def _copy_as(self, like: Tensor, to: Tensor, source: Tensor) -> None:
@@ -85,7 +85,7 @@ class Pump:
                 self.download(piece, partial(copy_into, target), like.dtype)
 
     def _reaches(self, on_host: Tensor, dtype: torch.dtype) -> bool:
-        """Whether the card can use this memory as it is, with no staging."""
+        """Whether the GPU can use this memory as it is, with no staging."""
         fits = on_host.dtype == dtype and is_raw(on_host)
         return fits and _backend.has_streams(self.card) and on_host.is_pinned()
 

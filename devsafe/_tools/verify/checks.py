@@ -39,7 +39,7 @@ class Check:
     def obstacle(self, rig: Rig) -> str | None:
         """Why the check does not apply to this machine."""
         if rig.count < self.cards:
-            return f"needs {self.cards} card(s)"
+            return f"needs {self.cards} GPU(s)"
         if self.backends and rig.backend not in self.backends:
             return f"is for {', '.join(self.backends)}"
         if self.platforms and rig.platform not in self.platforms:

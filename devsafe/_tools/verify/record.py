@@ -90,7 +90,7 @@ def _git(*arguments: str) -> str:
 
 
 def impersonal(message: str) -> str:
-    """The first line of `message`, without paths, addresses, or the names of the user, host and cards."""
+    """The first line of `message`, without paths, addresses, or the names of the user, host and GPUs."""
     line = message.strip().partition("\n")[0]
     for pattern, instead in ((_PATH, "<path>"), (_UUID, "<card>"), (_ADDRESS, "<address>")):
         line = pattern.sub(instead, line)

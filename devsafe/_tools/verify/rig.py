@@ -18,9 +18,9 @@ _STALL_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class Rig:
-    backend: str  # "cuda", "rocm", "npu", "mps" and so on, or "cpu" where there is no card
+    backend: str  # "cuda", "rocm", "npu", "mps" and so on, or "cpu" where there is no GPU
     platform: str  # "linux", "wsl2", "windows" or "macos"
-    count: int  # of visible cards
+    count: int  # of visible GPUs
 
     @classmethod
     def find(cls) -> Self:
@@ -54,7 +54,7 @@ class Rig:
             _backend.wait_for_device(self.device(index))
 
     def stall(self, index: int = 0) -> None:
-        """Keep that card's current stream busy for about 0.1 s, so that the host wins any race with it."""
+        """Keep that GPU's current stream busy for about 0.1 s, so that the host wins any race with it."""
         if not self.count:
             return
         card = self.device(index)
@@ -67,7 +67,7 @@ class Rig:
                 torch.mm(matrix, matrix, out=product)
 
     def reachable(self, host: Tensor) -> Tensor:
-        """`host`'s values in memory that a card reaches by itself. On MPS that is any memory."""
+        """`host`'s values in memory that a GPU reaches by itself. On MPS that is any memory."""
         if _backend.has_streams(self.card):
             return host.pin_memory()
         return host

@@ -16,7 +16,7 @@ Row = dict[str, Any]
 
 
 def examine() -> tuple[Rig, dict[str, Any]]:
-    """The machine, and its description for the record. Raises NoAnswer if its card cannot be used."""
+    """The machine, and its description for the record. Raises NoAnswer if its GPU cannot be used."""
     with peer() as other:
         return other.call(_examine)
 

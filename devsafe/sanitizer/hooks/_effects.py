@@ -93,7 +93,7 @@ def kernel(
                 continue  # The operator has handed back an old tensor.
         if parent and parent.card is memory.card:
             memory.origin = parent.origin or place
-        else:  # Results follow their inputs, so only the first tensor on a wrong card is to blame.
+        else:  # Results follow their inputs, so only the first tensor on a wrong GPU is to blame.
             memory.origin = place
             _check_card(tracker, tensor, memory, place)
         if memory.card is HOST:
@@ -186,7 +186,7 @@ def _copy(
     else:
         stream = tracker.stream(origin.card)
         far = None if destination.card is HOST else tracker.stream(destination.card)
-    # torch runs a copy between cards on the source's current stream, and orders the target's around it.
+    # torch runs a copy between GPUs on the source's current stream, and orders the target's around it.
     if far:
         stream.wait(far.clock())
     work = stream.issue(place)

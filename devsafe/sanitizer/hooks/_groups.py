@@ -49,7 +49,7 @@ class Groups:
         return self._groups.get(group)
 
     def stream(self, group: Group, device: str, peer: int | None) -> Stream:
-        """`device` is empty where a backend works on the host, so that no wait for a card covers it."""
+        """`device` is empty where a backend works on the host, so that no wait for a GPU covers it."""
         if (device, peer) not in group.streams:
             group.streams[device, peer] = self.order.collective_stream(device)
         return group.streams[device, peer]

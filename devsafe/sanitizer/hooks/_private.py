@@ -122,7 +122,7 @@ def refresh_compiler() -> None:
 
 
 def has_context(index: int) -> bool:
-    """Whether this process holds a CUDA context on that card."""
+    """Whether this process holds a CUDA context on that GPU."""
     return vars(torch._C)["_cuda_hasPrimaryContext"](index)
 
 

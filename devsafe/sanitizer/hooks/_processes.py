@@ -50,7 +50,7 @@ def _after_fork() -> None:
     tracker.groups = Groups(tracker.order, tracker.report)
     tracker.report_to(tracker.journal)
     tracker.journal.enrol()
-    # Every use of a card comes here first. Elsewhere that would cost time for nothing.
+    # Every use of a GPU comes here first. Elsewhere that would cost time for nothing.
     for backend in ("cuda", "xpu", "npu"):
         wrap(getattr(torch, backend, None), "_lazy_init", _outcomes.watch)
 

@@ -27,8 +27,8 @@ class Ranks:
         self._claim: _Claim | None = None
         self._selected: int | None = None
         self._in_thread = threading.local()
-        self._in_collectives: int | None = None  # the card that it gave to NCCL first
-        # By card, where nothing spoke against it at the time.
+        self._in_collectives: int | None = None  # the GPU that it gave to NCCL first
+        # By GPU, where nothing spoke against it at the time.
         self._first_uses: dict[int, tuple[str, Place, Selection]] = {}
         self._group: Group | None = None
         self._reported: set[tuple[int, str]] = set()
@@ -53,7 +53,7 @@ class Ranks:
             self._compare_notes()
 
     def use(self, index: int, what: str, place: Place) -> None:
-        """The process has taken memory on a card."""
+        """The process has taken memory on a GPU."""
         own, reason = self._claim = self._claim or self._certain_claim()
         if own and _name(index) not in own:
             self.report(
@@ -89,7 +89,7 @@ class Ranks:
         return default, f"Rank {group.rank} has no LOCAL_RANK, and never called set_device."
 
     def _compare_notes(self) -> None:
-        """Each rank lists its own card and those that it has used, and judges itself against the others' lists."""
+        """Each rank lists its own GPU and those that it has used, and judges itself against the others' lists."""
         group = self._group
         if group is None or group.folder is None or not self._first_uses or _library.own_devices():
             return
@@ -125,5 +125,5 @@ def _name(index: int) -> str:
 
 
 def _identity(index: int) -> str:
-    """The physical card. One without a UUID is given a name that no other process has."""
+    """The physical GPU. One without a UUID is given a name that no other process has."""
     return _library.device_id(_name(index)) or f"{os.getpid()}:{index}"

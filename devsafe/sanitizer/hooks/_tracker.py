@@ -97,7 +97,7 @@ class Tracker:
         self.capturing: list[Graph] = []
         self.pools: weakref.WeakValueDictionary[object, Pool] = weakref.WeakValueDictionary()  # by torch's id
         self.started_runtime: Place | None = None
-        self.pickled: Site | None = None  # where a tensor on a card last was
+        self.pickled: Site | None = None  # where a tensor on a GPU last was
         self.unshown: tuple[int, str, Finding] | None = None  # the latest error that counts only once shown
         self.forked: Place | None = None  # the parent's line, in a forked child
         # For each open block that asserts an error, what it has held back.
@@ -129,7 +129,7 @@ class Tracker:
         self.journal = journal
         self._unseen.clear()
         for card in self.known_cards():
-            card.streams.clear()  # so that the journal hears of the next use of a card
+            card.streams.clear()  # so that the journal hears of the next use of a GPU
 
     def card(self, device: torch.device) -> Card | None:
         """None for devices without memory or streams, such as meta."""
@@ -148,7 +148,7 @@ class Tracker:
         return [card for card in self.cards.values() if card and card is not HOST]
 
     def stream(self, card: Card) -> Stream:
-        """The calling thread's current stream on that card."""
+        """The calling thread's current stream on that GPU."""
         number = _private.current_stream(card.number).stream_id
         stream = card.streams.get(number)
         if stream is None:
@@ -225,7 +225,7 @@ class Tracker:
             return
         if memory.is_gradient and self.backward and self.backward.runs_on(stream):
             memory.recorded |= {stream}
-        # A storage that cannot be resized has only borrowed a card's memory, as vLLM's weak references do.
+        # A storage that cannot be resized has only borrowed a GPU's memory, as vLLM's weak references do.
         if storage is not None and (memory.home or (graph and (memory.card is HOST or storage.resizable()))):
             self.watch_for_free(storage, memory)
 

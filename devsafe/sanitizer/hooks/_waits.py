@@ -206,7 +206,7 @@ def _backward(tracker: Tracker, call: Call, outputs: object, *args: Any, **kwarg
 
 
 def _may_make_context(tracker: Tracker, call: Call, *args: Any, **kwargs: Any) -> Any:
-    """A CUDA context takes hundreds of MiB of a card, though no tensor is there."""
+    """A CUDA context takes hundreds of MiB of a GPU, though no tensor is there."""
     before = _cards_with_contexts()
     result = call()
     for index in _cards_with_contexts() - before:

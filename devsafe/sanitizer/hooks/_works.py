@@ -66,7 +66,7 @@ def _end_batch(tracker: Tracker, call: Call, process_group: Any, *args: Any, **k
 
 
 def _join(tracker: Tracker, handle: Stream, blocks_host: bool = False) -> None:
-    """Waiting holds back the current stream of the collective's card. A backend on the host holds back the host."""
+    """Waiting holds back the current stream of the collective's GPU. A backend on the host holds back the host."""
     if handle.device and not blocks_host:
         card = tracker.card(torch.device(handle.device))
         if card:

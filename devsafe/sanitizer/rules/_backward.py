@@ -12,8 +12,8 @@ from devsafe.sanitizer.rules._order import Stream
 
 class Backward:
     def __init__(self) -> None:
-        self._latest: dict[str, Stream] = {}  # for each card, where autograd last ran a node
-        # By thread and card: selected by the program's own code.
+        self._latest: dict[str, Stream] = {}  # for each GPU, where autograd last ran a node
+        # By thread and GPU: selected by the program's own code.
         self._chosen: dict[tuple[int, str], Stream] = {}
 
     def join(self, callers: Iterable[Stream]) -> None:

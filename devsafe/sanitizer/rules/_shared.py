@@ -1,4 +1,4 @@
-"""Races between processes on a card's memory that they all map.
+"""Races between processes on a GPU's memory that they all map.
 
 Each such buffer has a folder, in which each process lists the work on it that its host has not waited for. A signal
 to another process says nothing about that work, so an access that meets a listed one is a race.
@@ -52,7 +52,7 @@ class Shared:
         self._drop(lambda stream: stream.done)
 
     def hand_over(self, clock: Clock) -> None:
-        """Other processes can wait for this work on the card, through an event or a collective."""
+        """Other processes can wait for this work on the GPU, through an event or a collective."""
         self._drop(lambda stream: clock.get(stream, 0))
 
     def leave(self, folder: Path) -> None:
@@ -88,7 +88,7 @@ def _listed_by_others(folder: Path) -> list[dict[str, Any]]:
 
 
 def _is_running(pid: int) -> bool:
-    """A process's work on a card ends with it."""
+    """A process's work on a GPU ends with it."""
     if os.name != "posix":
         return True
     try:

@@ -27,7 +27,7 @@ _NATIVE_NAME = r"_(?:cuda|nccl|gds)_\w+"
 
 
 def hide() -> None:
-    """Keep a real card from a program that runs on another backend."""
+    """Keep a real GPU from a program that runs on another backend."""
     if torch.cuda._is_compiled():
         assign(torch._C, _cuda_getDeviceCount=lambda: 0)
         assign(torch.cuda, _cached_device_count=0)

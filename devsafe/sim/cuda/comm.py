@@ -1,4 +1,4 @@
-"""Collectives between the cards of one process: the native calls of `torch.cuda.comm` and `torch.cuda.nccl`."""
+"""Collectives between the GPUs of one process: the native calls of `torch.cuda.comm` and `torch.cuda.nccl`."""
 
 import functools
 import os

@@ -25,7 +25,7 @@ from devsafe.sim.runtime.driver import Driver, unobserved
 
 _PRIVATE, _FOREIGN = -1, -2  # as in native/memory.h
 _COUNTERS = 2**24
-# A card finishes a write that nobody waits for, and a receiver may be polling for it.
+# A GPU finishes a write that nobody waits for, and a receiver may be polling for it.
 _LONGEST_DELAY_SECONDS = 2.0
 
 

@@ -1,7 +1,7 @@
 """NVIDIA's management library, for whoever loads it with ctypes: pynvml, the copies of it, and torch.
 
-It numbers the physical cards and ignores CUDA_VISIBLE_DEVICES, as the real one does. Its sensors read as an idle
-card's. Any other function answers NVML_ERROR_NOT_SUPPORTED.
+It numbers the physical GPUs and ignores CUDA_VISIBLE_DEVICES, as the real one does. Its sensors read as an idle
+GPU's. Any other function answers NVML_ERROR_NOT_SUPPORTED.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ from devsafe.sim.model.machine import SLOTS, Machine
 SUCCESS, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND, INSUFFICIENT_SIZE = 0, 2, 3, 6, 7
 _NO_INSTANCE = 0xFFFFFFFF
 
-# Functions of a card that give a number which never changes.
+# Functions of a GPU that give a number which never changes.
 _CONSTANTS = {
     "nvmlDeviceGetArchitecture": 7,  # Ampere
     "nvmlDeviceGetComputeMode": 0,  # shared between processes
@@ -91,7 +91,7 @@ def _write_text(address: int, size: int, text: str) -> None:
 
 
 class _Functions:
-    """As in nvml.h. A card's handle is its number plus one, and `out` is where the answer goes."""
+    """As in nvml.h. A GPU's handle is its number plus one, and `out` is where the answer goes."""
 
     _ERROR_TEXT = ctypes.create_string_buffer(b"Error in the simulated NVML")
 
@@ -119,7 +119,7 @@ class _Functions:
         return SUCCESS
 
     nvmlInit_v2 = nvmlInitWithFlags = nvmlShutdown = nvmlInit
-    nvmlDeviceSetCpuAffinity = nvmlInit  # every core is as near to a card as any other
+    nvmlDeviceSetCpuAffinity = nvmlInit  # every core is as near to a GPU as any other
 
     def nvmlErrorString(self) -> int:
         return ctypes.addressof(self._ERROR_TEXT)

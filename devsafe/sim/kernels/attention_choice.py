@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention` picks a card's operators, which DTensor, context parallelism and FLOP counts know."""
+"""`scaled_dot_product_attention` picks a GPU's operators, which DTensor, context parallelism and FLOP counts know."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ def choose(
     if attn_mask is not None and attn_mask.requires_grad:
         fused = False
     if fused and query.size(1) != key.size(1):
-        # Our efficient kernel takes grouped heads. A card's does not, and tracing and sharding assume as much.
+        # Our efficient kernel takes grouped heads. A GPU's does not, and tracing and sharding assume as much.
         fused = enable_gqa and (kernel == "flash" or type(query) is Tensor)
 
     if not fused:

@@ -1,4 +1,4 @@
-"""What a simulated card says that it is. The figures are an A100's, which every framework has a path for."""
+"""What a simulated GPU says that it is. The figures are an A100's, which every framework has a path for."""
 
 import uuid
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The machine that all processes of a run share: its cards, and who holds how much of each."""
+"""The machine that all processes of a run share: its GPUs, and who holds how much of each."""
 
 import ctypes
 import dataclasses
@@ -19,9 +19,9 @@ VARIABLE = "DEVSAFE_SIM"
 BACKENDS = ("cuda", "npu", "mps")
 PLATFORMS = ("linux", "wsl2", "container")
 MAX_CARDS = 16
-SLOTS = 256  # processes that use the cards at one time
+SLOTS = 256  # processes that use the GPUs at one time
 COUNTERS = ("uploads", "downloads", "peer_copies", "waits", "contexts")
-_BLOCK = 512  # the least that a card hands out
+_BLOCK = 512  # the least that a GPU hands out
 _TABLES = ("held", *COUNTERS)
 _FLOCK = struct.Struct("hhqqi4x")
 _SIZE = 8 * (len(_TABLES) * MAX_CARDS * SLOTS + MAX_CARDS)
@@ -103,7 +103,7 @@ class Spec:
 
 @dataclass(frozen=True)
 class CardStats:
-    """One physical card, summed over every process of the run."""
+    """One physical GPU, summed over every process of the run."""
 
     uuid: str
     capacity: int
@@ -190,7 +190,7 @@ class Machine:
 
     def stats(self, card: int) -> CardStats:
         counts = [sum(self._row(counter, card)) for counter in COUNTERS]
-        # A context is never free. Even with no size given, a card that has had one does not look untouched.
+        # A context is never free. Even with no size given, a GPU that has had one does not look untouched.
         peak = max(self.peaks[card], _BLOCK if sum(self._row("contexts", card)) else 0)
         return CardStats(self.spec.uuid(card), self.spec.memory, self.used(card), peak, *counts)
 

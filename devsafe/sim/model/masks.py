@@ -1,4 +1,4 @@
-"""Which physical cards a process sees, by each vendor's rule."""
+"""Which physical GPUs a process sees, by each vendor's rule."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ def visible_cards(spec: Spec, env: Mapping[str, str]) -> list[int]:
 
 
 def _nvidia(spec: Spec, mask: str) -> list[int]:
-    """The list keeps its order and ends at the first bad entry. A repeated card hides them all."""
+    """The list keeps its order and ends at the first bad entry. A repeated GPU hides them all."""
     cards: list[int] = []
     for entry in mask.split(","):
         if mask.startswith("GPU-"):
@@ -33,7 +33,7 @@ def _nvidia(spec: Spec, mask: str) -> list[int]:
 
 
 def _ascend(spec: Spec, mask: str) -> list[int]:
-    """The list ends at anything but digits and commas. Unless it ascends, it hides every card."""
+    """The list ends at anything but digits and commas. Unless it ascends, it hides every GPU."""
     cards: list[int] = []
     for entry in re.split(r"[^\d,]", mask)[0].split(","):
         if not entry or int(entry) >= spec.devices:

@@ -20,13 +20,13 @@ from devsafe.sim.nccl.transfers import Transfer
 from devsafe.sim.runtime.copies import buffer, on_host
 from devsafe.sim.runtime.driver import Driver
 
-Ticket = list[int]  # for native/collectives.h: the card, the stream and the serial number of a call
+Ticket = list[int]  # for native/collectives.h: the GPU, the stream and the serial number of a call
 
-# On a card the host does not wait for a collective. Here it lingers, so that a mismatch raises at its own line.
+# On a GPU the host does not wait for a collective. Here it lingers, so that a mismatch raises at its own line.
 _LINGER_SECONDS = 0.5
 _STALL_SECONDS = 2.0
 _stream_ids = itertools.count(1000)  # beyond the pools that programs draw on
-_numbers = itertools.count(-1, -1)  # for buffers that are not on the card
+_numbers = itertools.count(-1, -1)  # for buffers that are not on the GPU
 
 
 class Group:
@@ -39,7 +39,7 @@ class Group:
         self.lanes: dict[tuple[str, int], Lane] = {}
         self._live = live
         self._calls = Calls(rank, size, driver.backend)
-        self._streams: dict[tuple[int, int | None], Stream] = {}  # by card and peer
+        self._streams: dict[tuple[int, int | None], Stream] = {}  # by GPU and peer
         self._unfinished: dict[int, Pending] = {}  # by serial number
         self._unlanded: list[tuple[Stream, int, range]] = []  # stream, buffer and bytes of outputs
         self._serial = 0
@@ -180,7 +180,7 @@ class Group:
     def _transfer(self, call: Call, lane: Lane, stream: Stream) -> Transfer:
         driver = self.driver
         driver.make_context(stream[0])
-        # Under a launcher each node has cards of its own, though they are simulated with the same UUIDs.
+        # Under a launcher each node has GPUs of its own, though they are simulated with the same UUIDs.
         node = os.environ.get("GROUP_RANK") or os.environ.get("NODE_RANK") or "0"
         card = f"GPU-{driver.spec.uuid(driver.cards[stream[0]])} of node {node}"
         return Transfer(call, stream, driver.timeline.tick(), card, len(lane.members))
@@ -254,7 +254,7 @@ class Pending:
             self.lane.is_behind = not self.arrives_within(_LINGER_SECONDS)
 
     def wait(self) -> None:
-        """A failure is raised once here, so that the card stays usable. The group itself refuses further calls."""
+        """A failure is raised once here, so that the GPU stays usable. The group itself refuses further calls."""
         if not self.lane.failure_raised:
             self.arrives_within(None)
 

@@ -155,7 +155,7 @@ class Lane:
                     return "\n".join(
                         [
                             "Mismatched collectives: the ranks of a group made different calls. "
-                            "On a card NCCL would hang, or deliver wrong data.",
+                            "On real GPUs NCCL would hang, or deliver wrong data.",
                             *lines,
                             "Every rank must make the same collectives, in the same order and with the same sizes.",
                         ]

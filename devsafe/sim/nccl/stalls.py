@@ -98,7 +98,7 @@ def _deadlock(waits: Iterable[str]) -> str:
     return "\n".join(
         [
             "Mismatched collectives: each of these ranks waits for a call that another has not made. "
-            "On a card NCCL would hang.",
+            "On real GPUs NCCL would hang.",
             *(f"  {text}" for text in sorted(waits)),
             "Every rank must make the same collectives, in the same order across all its groups.",
         ]

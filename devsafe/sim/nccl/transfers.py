@@ -1,4 +1,4 @@
-"""One call on its way: its inputs taken from the card, carried by gloo, and its results not yet landed."""
+"""One call on its way: its inputs taken from the GPU, carried by gloo, and its results not yet landed."""
 
 import functools
 import os
@@ -34,7 +34,7 @@ class Header:
 
 
 class Transfer:
-    """It holds host views only, so that the card's memory is the program's to free."""
+    """It holds host views only, so that the GPU's memory is the program's to free."""
 
     def __init__(self, call: Call, stream: Stream, tick: int, card: str, size: int) -> None:
         self.stream, self.tick = stream, tick

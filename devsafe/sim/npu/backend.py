@@ -266,7 +266,7 @@ class _Memory(_Part):
 
     def memory_summary(self, device: Device = None, abbreviated: bool = False) -> str:
         now, peak = self.memory_allocated(device), self.max_memory_allocated(device)
-        return f"Simulated card: {size_text(now)} allocated, {size_text(peak)} at peak\n"
+        return f"Simulated GPU: {size_text(now)} allocated, {size_text(peak)} at peak\n"
 
     def mem_get_info(self, device: Device = None) -> tuple[int, int]:
         return self._memory.free_and_total(self._driver.index(device))

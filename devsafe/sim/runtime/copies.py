@@ -1,4 +1,4 @@
-"""Copies between the host and a card, or between two cards."""
+"""Copies between the host and a GPU, or between two GPUs."""
 
 import functools
 
@@ -33,7 +33,7 @@ def copy_on(
 ) -> None:
     """Copy between two host views as a kernel of `stream`, which may race with other streams' kernels.
 
-    `tick` says when a late copy was launched. A `final` copy is seen outside the card, so it cannot be redone.
+    `tick` says when a late copy was launched. A `final` copy is seen outside the GPU, so it cannot be redone.
     """
     with unobserved():
         torch.ops.devsafe_sim.copy_on.default(to, source, stream_key(stream), tick, not final, from_host)
@@ -104,7 +104,7 @@ def _between_cards(
 
 
 def _direct(driver: Driver, host: torch.Tensor) -> bool:
-    """Whether the card reaches this memory by itself. Otherwise the host takes part, and so waits."""
+    """Whether the GPU reaches this memory by itself. Otherwise the host takes part, and so waits."""
     return driver.backend == "mps" or (host.is_pinned() and _is_dense(host))
 
 

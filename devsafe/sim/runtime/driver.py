@@ -25,7 +25,7 @@ class Figure(ctypes.Structure):
 
 
 class Usage(ctypes.Structure):
-    """What this process holds on one card."""
+    """What this process holds on one GPU."""
 
     _fields_ = (
         *((name, Figure) for name in ("bytes", "blocks", "reserved", "segments")),
@@ -177,14 +177,14 @@ class Driver:
         return self.started and bool(self.usage(index).contexts)
 
     def make_context(self, index: int) -> None:
-        """A process's first real use of a card costs memory there, until the process ends."""
+        """A process's first real use of a GPU costs memory there, until the process ends."""
         usage = self.usage(self.index(index))
         with self._starting:
             if usage.contexts:
                 return
             if not self.native.sim_charge(index, self.spec.context):
                 raise self.error(
-                    f"out of memory\nCard {index} has no room for a context. (The card is simulated.)"
+                    f"out of memory\nGPU {index} has no room for a context. (The GPU is simulated.)"
                 )
             usage.contexts = 1
             self.machine.count("contexts", self.cards[index])
@@ -213,7 +213,7 @@ class Driver:
             f"{self.backend.upper()} out of memory. Tried to allocate {size_text(nbytes)}. "
             f"{'NPU' if self.backend == 'npu' else 'GPU'} {index} has a total capacity of "
             f"{size_text(self.spec.memory)} of which {size_text(max(self.spec.memory - used, 0))} is free. "
-            f"This process has {size_text(usage.reserved.current)} in use. {others}(The card is simulated.)"
+            f"This process has {size_text(usage.reserved.current)} in use. {others}(The GPU is simulated.)"
         )
 
     def refuse_pinning(self, nbytes: int) -> None:
@@ -283,7 +283,7 @@ class Driver:
             self.finish_event(event)
 
     def finish_event(self, event: int) -> None:
-        """Another process cannot make this one's work land, so a card is always quick to reach a shared event."""
+        """Another process cannot make this one's work land, so a GPU is always quick to reach a shared event."""
         self._finish(self._events[event][1])
 
     def clear_event(self, event: int) -> None:

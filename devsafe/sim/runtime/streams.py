@@ -130,7 +130,7 @@ class EventBase(torch.Event):
 
     def _share(self, handle: bytes, index: int = -1) -> None:
         driver = self.devices.driver
-        if not self.event_id:  # it gets its number and its card from a first record, which is of no work
+        if not self.event_id:  # it gets its number and its GPU from a first record, which is of no work
             stream_id, index, device_type = self.devices.default_stream(index)
             torch.Event.record(self, torch.Stream(stream_id, index, device_type))
             driver.clear_event(self.event_id)

@@ -18,7 +18,7 @@ def test_a_context_takes_memory_until_its_process_ends(tmp_path):
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(3 * MiB, dtype=torch.uint8, device="cuda:0")
         third = subprocess.run([sys.executable, "-c", stray], capture_output=True, text=True, input="")
-        assert "Card 0 has no room for a context" in third.stderr
+        assert "GPU 0 has no room for a context" in third.stderr
 
         child.communicate(b"\\n")
         assert [card.bytes for card in devsafe.sim.stats()] == [4 * MiB, 0]

@@ -1,4 +1,4 @@
-"""Which calls give a process a context on a card, which takes memory there until the process ends."""
+"""Which calls give a process a context on a GPU, which takes memory there until the process ends."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -34,25 +34,25 @@ def _contexts_after(statement: str) -> list[int]:
 
 @check(backends=("cuda",))
 def asking_about_a_card_makes_no_context(rig: Rig) -> None:
-    """Counting cards, reading their properties and seeding them make no context."""
+    """Counting GPUs, reading their properties and seeding them make no context."""
     with peer() as other:
         for statement in HARMLESS:
-            expect(f"the cards with a context after {statement}", other.call(_contexts_after, statement), [])
+            expect(f"the GPUs with a context after {statement}", other.call(_contexts_after, statement), [])
 
 
 @check(COSTLY, backends=("cuda",))
 def a_call_with_no_card_tensor_makes_a_context(rig: Rig, statement: str) -> None:
-    """Selecting a card, waiting for it, asking for its free memory and pinning each make a context."""
+    """Selecting a GPU, waiting for it, asking for its free memory and pinning each make a context."""
     with peer() as other:
-        expect("the cards with a context", other.call(_contexts_after, statement), [0])
+        expect("the GPUs with a context", other.call(_contexts_after, statement), [0])
 
 
 @check(backends=("cuda",), cards=2)
 def working_on_another_card_leaves_the_first_alone(rig: Rig) -> None:
-    """A tensor on card 1 makes no context on card 0, which is current."""
+    """A tensor on GPU 1 makes no context on GPU 0, which is current."""
     with peer() as other:
         statement = "torch.ones(1, device='cuda:1').add(1).item()"
-        expect("the cards with a context", other.call(_contexts_after, statement), [1])
+        expect("the GPUs with a context", other.call(_contexts_after, statement), [1])
 
 
 def _wait_in_a_thread(selects: bool) -> None:
@@ -66,8 +66,8 @@ def _wait_in_a_thread(selects: bool) -> None:
 
 @check(("at once", "after set_device"), backends=("cuda",), cards=2)
 def a_new_thread_waits_on_the_first_card(rig: Rig, when: str) -> None:
-    """A wait for an event in a new thread makes a context on card 0, unless the thread has selected a card."""
+    """A wait for an event in a new thread makes a context on GPU 0, unless the thread has selected a GPU."""
     with peer() as other:
         other.call(_wait_in_a_thread, when != "at once")
         expected = [0, 1] if when == "at once" else [1]
-        expect("the cards with a context", other.call(_contexts_after, "pass"), expected)
+        expect("the GPUs with a context", other.call(_contexts_after, "pass"), expected)

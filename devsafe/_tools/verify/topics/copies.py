@@ -83,7 +83,7 @@ def only_the_right_stream_or_a_later_event_finishes_a_copy(rig: Rig) -> None:
     later.record(side)
     rig.api.current_stream().synchronize()
     earlier.synchronize()
-    rig.api.current_stream().wait_event(later)  # This orders the card, not the host.
+    rig.api.current_stream().wait_event(later)  # This orders the GPU, not the host.
     expect("landed, and its event done, too early", (_landed(target), later.query()), (False, False))
     rig.api.current_stream().synchronize()
     expect("landed, and its event done, at last", (_landed(target), later.query()), (True, True))
@@ -109,13 +109,13 @@ def polling_ends(rig: Rig) -> None:
 
 @check(cards=2)
 def a_wait_on_another_card_finishes_nothing(rig: Rig) -> None:
-    """A wait on another card finishes nothing."""
-    rig.wait(0)  # Making card 0's context could outlast the stall.
+    """A wait on another GPU finishes nothing."""
+    rig.wait(0)  # Making GPU 0's context could outlast the stall.
     target = rig.download(1)
     rig.wait(0)
-    expect("landed after a wait on card 0", _landed(target), False)
+    expect("landed after a wait on GPU 0", _landed(target), False)
     rig.wait(1)
-    expect("landed after a wait on its own card", _landed(target), True)
+    expect("landed after a wait on its own GPU", _landed(target), True)
 
 
 @check()

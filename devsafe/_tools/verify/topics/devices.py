@@ -1,4 +1,4 @@
-"""Which cards a process or a thread has: masks, the current card, contexts and forks."""
+"""Which GPUs a process or a thread has: masks, the current GPU, contexts and forks."""
 
 import multiprocessing
 import os
@@ -11,7 +11,7 @@ from devsafe._tools.verify.checks import CAN_FORK, CUDA_LIKE, WITH_STREAMS, chec
 from devsafe._tools.verify.processes import peer
 from devsafe._tools.verify.rig import Rig
 
-# How many cards each mask leaves. No machine has a card 99.
+# How many GPUs each mask leaves. No machine has a GPU 99.
 CUDA_MASKS = {"0": 1, "": 0, "-1": 0, "0,0": 0, " 0": 1, "0x": 1, "0,": 1, "0,99": 1, "99,0": 0}
 ASCEND_MASKS = {"0,1": 2, "1,0": 0, "0,0": 0, "0, 1": 1}
 
@@ -28,7 +28,7 @@ def _expect_counts(rig: Rig, variable: str, counts: dict[str, int]) -> None:
     for mask in counts:
         with peer() as other:
             found[mask] = other.call(_count_under, rig.kind, variable, mask)
-    expect("the cards that each mask leaves", found, counts)
+    expect("the GPUs that each mask leaves", found, counts)
 
 
 # Windows cannot hold an empty variable.
@@ -47,14 +47,14 @@ def ascend_visibility_masks(rig: Rig) -> None:
 
 @check(backends=WITH_STREAMS)
 def a_missing_card_is_an_error(rig: Rig) -> None:
-    """A card that does not exist is an error."""
+    """A GPU that does not exist is an error."""
     with raises(RuntimeError, rig.cuda_says("invalid device ordinal")):
         torch.ones(1, device=torch.device(rig.kind, rig.count))
 
 
 @check(backends=(*CUDA_LIKE, "npu"))
 def a_new_thread_starts_on_card_0_and_the_default_stream(rig: Rig) -> None:
-    """A new thread starts on card 0 and the default stream."""
+    """A new thread starts on GPU 0 and the default stream."""
     seen = []
     with rig.api.stream(rig.api.Stream(rig.count - 1)):
         thread = threading.Thread(target=lambda: seen.append(rig.api.current_stream()))
@@ -81,6 +81,6 @@ def a_forked_child_cannot_use_the_card(rig: Rig) -> None:
 
 @check(backends=CUDA_LIKE)
 def a_card_that_has_been_used_has_a_context(rig: Rig) -> None:
-    """A card that has been used has a context."""
+    """A GPU that has been used has a context."""
     torch.ones(1, device=rig.card)
     expect("it has one", _torch_private.has_context(rig.card), True)

@@ -1,4 +1,4 @@
-"""A card's random generator, whose state frameworks save, restore and edit."""
+"""A GPU's random generator, whose state frameworks save, restore and edit."""
 
 import struct
 

@@ -1,4 +1,4 @@
-"""What torch's own pickling of a card's tensor does between processes."""
+"""What torch's own pickling of a GPU's tensor does between processes."""
 
 import os
 import pickle
@@ -107,7 +107,7 @@ def the_exporter_cannot_open_its_own_handle(rig: Rig) -> None:
 
 
 def swap_first_cards(rig: Rig) -> None:
-    """Make this process, which has not started the runtime, see cards 0 and 1 the other way round."""
+    """Make this process, which has not started the runtime, see GPUs 0 and 1 the other way round."""
     entries = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
     os.environ["CUDA_VISIBLE_DEVICES"] = f"{entries[1]},{entries[0]}"
 
@@ -122,7 +122,7 @@ def _labelled_card(pickled: bytes) -> str:
 
 @check(backends=("cuda",), platforms=("linux",), cards=2)
 def a_handle_carries_the_senders_index(rig: Rig) -> str | None:
-    """Under another mask a handle's tensor is labelled with the wrong card, or fails without peer access."""
+    """Under another mask a handle's tensor is labelled with the wrong GPU, or fails without peer access."""
     tensor = torch.ones(4, device=rig.card)
     with peer() as other:
         other.call(swap_first_cards, rig)
@@ -131,7 +131,7 @@ def a_handle_carries_the_senders_index(rig: Rig) -> str | None:
         return _REFUSED
     if "peer access" in answer:
         return "the import fails, as under --no-peer-access"
-    expect("the card that its label names", answer, str(rig.api.get_device_properties(1).uuid))
+    expect("the GPU that its label names", answer, str(rig.api.get_device_properties(1).uuid))
     return None
 
 

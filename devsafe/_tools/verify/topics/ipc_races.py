@@ -1,4 +1,4 @@
-"""What two processes compute on one buffer, when a message says "done" before the card is."""
+"""What two processes compute on one buffer, when a message says "done" before the GPU is."""
 
 import pickle
 from multiprocessing.reduction import ForkingPickler

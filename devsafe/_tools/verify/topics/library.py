@@ -1,4 +1,4 @@
-"""devsafe's main paths, against values worked out on the host. They also run where there is no card."""
+"""devsafe's main paths, against values worked out on the host. They also run where there is no GPU."""
 
 import contextlib
 import json
@@ -52,15 +52,15 @@ def resolve_device_gives_a_device_that_works(rig: Rig) -> None:
 
 @check(cards=2)
 def no_two_cards_share_an_identity(rig: Rig) -> str:
-    """device_id never gives two cards one identity."""
+    """device_id never gives two GPUs one identity."""
     known = list(filter(None, (devsafe.device_id(rig.device(index)) for index in range(rig.count))))
     expect("different identities", len(set(known)), len(known))
-    return f"{len(known)} of {rig.count} cards have one"
+    return f"{len(known)} of {rig.count} GPUs have one"
 
 
 @check(cards=0)
 def move_is_complete_on_return(rig: Rig) -> None:
-    """move is complete on return, behind slow work, on the first card and on the last."""
+    """move is complete on return, behind slow work, on the first GPU and on the last."""
     for index in {0, max(rig.count - 1, 0)}:
         for step in (1, 2, 3):
             batch = devsafe.move(_state(step), rig.device(index))
@@ -119,7 +119,7 @@ def share_reaches_another_process(rig: Rig, transport: str) -> str:
 
 @check(backends=("cuda",), cards=2)
 def share_follows_the_physical_card(rig: Rig) -> None:
-    """A parcel opens on the card that it came from, whatever that card's index is in the receiver."""
+    """A parcel opens on the GPU that it came from, whatever that GPU's index is in the receiver."""
     with peer() as other:
         other.call(swap_first_cards, rig)
         parcel = devsafe.share(_state(1, rig.card))

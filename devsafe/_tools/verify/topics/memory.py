@@ -1,4 +1,4 @@
-"""A card's capacity, and how it is counted."""
+"""A GPU's capacity, and how it is counted."""
 
 import torch
 
@@ -12,7 +12,7 @@ _held: list[torch.Tensor] = []
 
 @check(backends=WITH_STREAMS)
 def capacity_is_finite_and_the_card_survives(rig: Rig) -> None:
-    """More than a card holds is refused, and the card works afterwards."""
+    """More than a GPU holds is refused, and the GPU works afterwards."""
     capacity = rig.api.get_device_properties(0).total_memory
     with raises(torch.OutOfMemoryError, rig.cuda_says("CUDA out of memory. Tried to allocate")):
         torch.empty(capacity + 1, dtype=torch.uint8, device=rig.card)
@@ -87,7 +87,7 @@ def _hold(rig: Rig, nbytes: int) -> None:
 
 @check(backends=(*CUDA_LIKE, "npu"))
 def processes_share_the_capacity_of_a_card(rig: Rig) -> None:
-    """Processes share a card's capacity, and a killed one's memory comes back."""
+    """Processes share a GPU's capacity, and a killed one's memory comes back."""
     nbytes = 2**28
     free = rig.api.mem_get_info(0)[0]
     with peer() as other:

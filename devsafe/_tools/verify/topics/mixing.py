@@ -1,4 +1,4 @@
-"""Which operators take tensors from both the host and a card."""
+"""Which operators take tensors from both the host and a GPU."""
 
 from typing import Any
 
@@ -66,7 +66,7 @@ def host_scalars_indices_and_copies_may_mix(rig: Rig, expression: str) -> None:
 
 @check()
 def a_host_tensor_takes_no_device_index(rig: Rig) -> None:
-    """A host tensor takes no index from a card."""
+    """A host tensor takes no index from a GPU."""
     names = operands(rig)
     with raises(RuntimeError, "indices should be either on cpu or on the same device"):
         names["host"][names["card_index"]]

@@ -101,7 +101,7 @@ def _two_ranks(rig: Rig, indices: tuple[int, int]) -> list[str]:
 
 @check(backends=CUDA_LIKE, platforms=CAN_FORK)
 def two_ranks_on_one_card_are_refused(rig: Rig) -> str:
-    """Two ranks on one card fail when their communicator is made."""
+    """Two ranks on one GPU fail when their communicator is made."""
     answers = _two_ranks(rig, (0, 0))
     expect("which ranks were refused", ["invalid usage" in answer for answer in answers], [True, True])
     return "it says Duplicate GPU" if "Duplicate GPU" in answers[0] else "it does not say Duplicate GPU"
@@ -109,5 +109,5 @@ def two_ranks_on_one_card_are_refused(rig: Rig) -> str:
 
 @check(backends=CUDA_LIKE, platforms=CAN_FORK, cards=2)
 def two_ranks_on_two_cards_reduce(rig: Rig) -> None:
-    """Two ranks on two cards reduce."""
+    """Two ranks on two GPUs reduce."""
     expect("the answers", _two_ranks(rig, (0, 1)), ["the sum is 2"] * 2)

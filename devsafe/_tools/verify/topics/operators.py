@@ -1,4 +1,4 @@
-"""Which kernels a card has, where that differs from the CPU."""
+"""Which kernels a GPU has, where that differs from the CPU."""
 
 import torch
 from torch.nn import functional
@@ -28,14 +28,14 @@ def products_take_no_integers(rig: Rig, expression: str) -> None:
 
 @check(backends=CUDA_LIKE)
 def some_operators_are_only_for_the_host(rig: Rig) -> None:
-    """`torch.histogram` has no kernel for a card."""
+    """`torch.histogram` has no kernel for a GPU."""
     with raises(NotImplementedError, "aten::histogram"):
         torch.histogram(torch.ones(4, device=rig.card))
 
 
 @check(backends=CUDA_LIKE)
 def card_memory_cannot_be_pinned(rig: Rig) -> None:
-    """A factory refuses `pin_memory=True` for a card."""
+    """A factory refuses `pin_memory=True` for a GPU."""
     with raises(RuntimeError, "Only dense CPU tensors can be pinned"):
         torch.empty(4, device=rig.card, pin_memory=True)
 

@@ -31,7 +31,7 @@ def most_kernels_take_no_host_scalar(rig: Rig, expression: str) -> None:
 
 @check(backends=CUDA_LIKE)
 def an_assignment_moves_its_indices(rig: Rig) -> None:
-    """An assignment to a host tensor takes indices from a card, though a read does not."""
+    """An assignment to a host tensor takes indices from a GPU, though a read does not."""
     names = operands(rig)
     names["host"][names["card_index"]] = 5
     expect("the host tensor", names["host"].tolist(), [5, 5, 1])
@@ -56,7 +56,7 @@ def a_mac_refuses_an_unaligned_download(rig: Rig) -> None:
 
 @check(backends=("cuda",), platforms=("wsl2",))
 def wsl2_caps_pinned_memory(rig: Rig) -> None:
-    """WSL2 refuses to pin 1 GiB, and the card works afterwards."""
+    """WSL2 refuses to pin 1 GiB, and the GPU works afterwards."""
     with raises(RuntimeError, "out of memory"):
         torch.empty(2**30, dtype=torch.uint8, pin_memory=True)
     expect("a sum afterwards", torch.ones(2).pin_memory().to(rig.card).sum().item(), 2)
