@@ -112,13 +112,35 @@ def _may_run_workers(node: dict[str, Any]) -> bool:
 
 
 class Relay:
-    """Until it is closed, `WeightSubscriber(name, ...)` works on other nodes. Make it on the publisher's node.
+    """Carry a publisher's versions to the other nodes of a Ray cluster, until it is closed.
 
-    nodes: says, for an entry of `ray.nodes()`, whether that node gets the weights. By default all do, except
-        that a cluster with GPUs or NPUs leaves out the nodes that offer no resource, as its head often does.
+    Make it on the publisher's node. `WeightSubscriber(name, ...)` then works on the others too. A version crosses
+    to each node once. A slow node skips versions and delays nobody, and one that joins or restarts gets the latest.
 
-    A version crosses to each node once. A slow node skips versions and delays nobody, and a node that joins
-    or restarts gets the latest.
+    Args:
+        name: the publisher's `.name`.
+        nodes: says, for an entry of `ray.nodes()`, whether that node gets the weights. By default all do, except
+            that a cluster with GPUs or NPUs leaves out the nodes that offer no resource, as its head often does.
+
+    Raises:
+        PeerGoneError: this node has no such publisher.
+        SharedMemoryError: Ray's object store could outgrow this node's shared memory.
+        DevsafeError: Ray is not running in this process, or is reached through Ray Client.
+        TypeError: `nodes` is not a function.
+
+    Example:
+        After `ray.init()`:
+
+        >>> import ray, torch, devsafe
+        >>> from devsafe.relay import Relay
+        >>> @ray.remote
+        ... def rollout(name):  # on any node
+        ...     with devsafe.WeightSubscriber(name, torch.nn.Linear(4, 1), timeout=60) as weights:
+        ...         return weights.pull(timeout=60)
+        >>> with devsafe.WeightPublisher(torch.nn.Linear(4, 1)) as publisher, Relay(publisher.name):
+        ...     version = publisher.publish(700)
+        ...     ray.get(rollout.remote(publisher.name))
+        700
     """
 
     def __init__(self, name: str, *, nodes: Callable[[dict[str, Any]], object] | None = None) -> None:
@@ -209,7 +231,7 @@ class Relay:
             slot = self._reader.pin_from(self._version + 1, time.monotonic() + timeout)
             if slot and self._store_has_room():
                 on_host = slot.buffer.cpu()
-                if not self._reader.is_readable(slot):  # The publisher ended while its card was being read.
+                if not self._reader.is_readable(slot):  # The publisher ended while its GPU was being read.
                     return
                 # Ray copies such a buffer straight into its store.
                 contents = pickle.PickleBuffer(memory_of(on_host)), slot.read_extra()

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from devsafe.sanitizer import Finding, Report, SanitizerError, Site, _checking
-from devsafe.sanitizer.report._findings import NO_CARD, REFUSALS, merge
+from devsafe.sanitizer.report._findings import NO_GPU, REFUSALS, merge
 from devsafe.sanitizer.report._journal import Journal
 from devsafe.sanitizer.report._settings import of_project
 
@@ -101,6 +101,4 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
         terminalreporter.section("devsafe sanitizer: it could not check this work", yellow=True)
         terminalreporter.line("\n".join(map(str, summary.unseen)))
     if summary.is_empty:
-        terminalreporter.line(
-            f"devsafe sanitizer: {NO_CARD}. --devsafe-sim=cuda simulates some.", yellow=True
-        )
+        terminalreporter.line(f"devsafe sanitizer: {NO_GPU}. --devsafe-sim=cuda simulates some.", yellow=True)

@@ -11,11 +11,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--devsafe-sim",
         metavar="BACKEND[:N]",
-        help="run on N simulated cards (default 2) of cuda, npu or mps",
+        help="run on N simulated GPUs (default 2) of cuda, npu or mps",
     )
-    group.addoption(
-        "--devsafe-memory", metavar="SIZE", help="capacity of each simulated card (default 16GiB)"
-    )
+    group.addoption("--devsafe-memory", metavar="SIZE", help="capacity of each simulated GPU (default 16GiB)")
     group.addoption("--devsafe-platform", metavar="P", help="linux (default), wsl2 or container")
     group.addoption(
         "--devsafe-check", action="store_true", help="fail a test in which the sanitizer finds a fault"
@@ -58,7 +56,7 @@ def _simulate(options: argparse.Namespace) -> None:
     backend, _, count = machine.partition(":")
     if count and not count.isdecimal():
         raise pytest.UsageError(
-            f"--devsafe-sim={machine}: give a backend and a number of cards, such as cuda:2."
+            f"--devsafe-sim={machine}: give a backend and a number of GPUs, such as cuda:2."
         )
     try:
         sim.install(backend, devices=int(count or 2), **settings)

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 import devsafe
 from devsafe import DevsafeError, WeightMismatchError
 
-__all__ = ["LOADER", "load", "sync"]
+__all__ = ["LOADER", "sync"]
 
+#: What to list in the engine's `custom_weight_loader`, so that `sync` can drive it.
 LOADER = f"{__name__}.load"
 
 # In each rank, by run. They stay between syncs, so that the publisher sees how far the engine lags.
@@ -48,6 +49,17 @@ def sync(engine: Any, name: str, *, strict: bool = True) -> int:
         PeerGoneError: there is no such publisher.
         WeightMismatchError: some parameters got no weight.
         DevsafeError: nothing has been published, the engine is not set up for devsafe, or a rank failed.
+        TypeError: `engine` is not an `sglang.Engine`.
+
+    Example:
+        With an `engine`, and a `trainer` that is the same model in Transformers:
+
+        >>> import devsafe
+        >>> from devsafe.integrations.sglang import sync
+        >>> with devsafe.WeightPublisher(trainer) as publisher:
+        ...     version = publisher.publish()  # after each optimizer step
+        ...     sync(engine, publisher.name)
+        1
     """
     _require_set_up(engine)
     # This iterator is never read. It keeps the version in shared memory until all ranks have taken it.

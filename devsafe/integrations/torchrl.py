@@ -20,7 +20,35 @@ __all__ = ["WeightScheme"]
 
 
 class WeightScheme(WeightSyncScheme):
-    """Use as `weight_sync_schemes={"policy": WeightScheme()}`. An update returns once the workers hold it."""
+    """Send a policy's weights to the workers of a TorchRL collector, in place of TorchRL's own CUDA IPC.
+
+    Give a new one to each `MultiSyncCollector` or `MultiAsyncCollector`, and for each model. The collector's
+    `update_policy_weights_()` then returns once the workers hold the weights.
+
+    Raises:
+        TypeError: from the collector's constructor, if it has no worker processes.
+        DevsafeError: from the collector, if the scheme is used twice or a worker fails to take an update.
+
+    Example:
+        >>> from functools import partial
+        >>> import torch
+        >>> from tensordict.nn import TensorDictModule
+        >>> from torchrl.collectors import MultiSyncCollector
+        >>> from torchrl.envs import GymEnv
+        >>> from devsafe.integrations.torchrl import WeightScheme
+        >>> network = torch.nn.Linear(3, 1).requires_grad_(False)
+        >>> collector = MultiSyncCollector(
+        ...     [partial(GymEnv, "Pendulum-v1")],
+        ...     TensorDictModule(network, ["observation"], ["action"]),
+        ...     weight_sync_schemes={"policy": WeightScheme()},
+        ...     frames_per_batch=2,
+        ... )
+        >>> _ = network.weight.zero_(), network.bias.fill_(0.5)  # a training step
+        >>> collector.update_policy_weights_()
+        >>> collector.next()["action"].flatten().tolist()
+        [0.5, 0.5]
+        >>> collector.shutdown()
+    """
 
     model: Any
     model_id: str | None
@@ -98,7 +126,7 @@ class WeightScheme(WeightSyncScheme):
         self.model_id, self.context, self.model = model_id, context, given.get("model")
 
     def _setup_connection_and_weights_on_receiver_impl(self, *, worker_idx: int) -> None:
-        # TorchRL waits for the current card alone, so on any other it would read unfinished downloads.
+        # TorchRL waits for the current GPU alone, so on any other it would read unfinished downloads.
         for device in self._devices[worker_idx]:
             if device and device.type in ("cuda", "npu") and device.index is not None:
                 torch.accelerator.set_device_index(device.index)
@@ -191,10 +219,10 @@ def _workers(worker_ids: Any, count: int) -> list[int]:
 
 
 def _factories(policy: nn.Module, devices: list[torch.device | None]) -> list[Any]:
-    """For each worker, a function that rebuilds the policy from plain bytes, off the trainer's card."""
+    """For each worker, a function that rebuilds the policy from plain bytes, off the trainer's GPU."""
     saved = io.BytesIO()
     torch.save(policy, saved)
-    cards = {str(x.device) for x in chain(policy.parameters(), policy.buffers())} - {"cpu"}
-    places = [{card: str(device or card) for card in cards} for device in devices]
+    gpus = {str(x.device) for x in chain(policy.parameters(), policy.buffers())} - {"cpu"}
+    places = [{gpu: str(device or gpu) for gpu in gpus} for device in devices]
     saved.seek(0)
     return [partial(torch.load, saved, map_location=place, weights_only=False) for place in places]

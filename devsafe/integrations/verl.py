@@ -44,12 +44,26 @@ def _sweep_after_exit() -> subprocess.Popen[bytes]:
 
 @CheckpointEngineRegistry.register("devsafe")
 class Engine(CheckpointEngine):
-    """The first trainer rank publishes each update to shared memory, and every rollout rank streams it from there.
+    """verl's checkpoint engine `devsafe`. verl makes it, in each trainer and rollout rank.
+
+    Choose it with `actor_rollout_ref.rollout.checkpoint_engine.backend=devsafe`. The first trainer rank publishes
+    each update to shared memory, and every rollout rank streams it from there.
 
     Args:
         bucket_size: unused, since tensors travel one at a time.
         is_master: whether this is the first trainer rank.
-        timeout: how many seconds a rollout rank waits for an update that verl has begun.
+        timeout: how many seconds a rollout rank waits for an update that verl has begun. Set it as
+            `engine_kwargs.devsafe.timeout`, beside `backend`.
+
+    Raises:
+        PeerGoneError: in a rollout rank, when an update does not arrive in time.
+
+    Example:
+        Installing devsafe is enough for verl to find it:
+
+        >>> from verl.checkpoint_engine import CheckpointEngineRegistry
+        >>> CheckpointEngineRegistry.get("devsafe")
+        <class 'devsafe.integrations.verl.Engine'>
     """
 
     def __init__(self, bucket_size: int, is_master: bool = False, timeout: float = 1800.0) -> None:

@@ -16,11 +16,30 @@ _memberships: list[contextlib.ExitStack] = []
 
 @contextlib.contextmanager
 def sanitize(*, raises: bool = True, ignore: str | Iterable[str] = ()) -> Iterator[Report]:
-    """Check the block, and the threads and processes that it starts. The report is filled when it ends.
+    """Check a block for misuse of a GPU, together with the threads and processes that it starts.
 
-    raises: end in SanitizerError if there is a finding. An error from the block itself goes first,
-        with the report as a note. Without it, the report also lists errors that a test has asserted.
-    ignore: findings to silence, each as "RULE", "RULE:FILE" or "RULE:FILE:LINE".
+    It works on real and on simulated GPUs. `devsafe check` does the same for a whole command.
+
+    Args:
+        raises: whether a finding ends the block in `SanitizerError`. An error from the block itself goes first,
+            with the report as a note. If False, the report also lists errors that a test has asserted.
+        ignore: findings to silence, each as "RULE", "RULE:FILE" or "RULE:FILE:LINE".
+
+    Yields:
+        A `Report`, which is filled in when the block ends.
+
+    Raises:
+        SanitizerError: there is a finding, and `raises` is true.
+        ValueError: a pattern in `ignore` or in `DEVSAFE_IGNORE` names no rule.
+
+    Example:
+        >>> import torch
+        >>> from devsafe.sanitizer import sanitize
+        >>> with sanitize(raises=False) as report:
+        ...     loss = torch.ones(1, device="cuda").to("cpu", non_blocking=True)
+        ...     logged = loss.item()  # before the copy has finished
+        >>> report.rules
+        {'unwaited-read'}
     """
     report = Report()
     with _checking(Settings(_silence.patterns(ignore), keeps_asserted=not raises)) as journal:
@@ -40,7 +59,22 @@ def sanitize(*, raises: bool = True, ignore: str | Iterable[str] = ()) -> Iterat
 
 
 def current_check() -> str:
-    """The name of the check that covers this process, for a worker to pass to `join`."""
+    """Name the check that covers this process, so that a running worker can `join` it.
+
+    Returns:
+        A string that holds on this machine until the check ends.
+
+    Raises:
+        SanitizerError: no check is running.
+
+    Example:
+        >>> from devsafe.sanitizer import current_check, sanitize
+        >>> with sanitize():
+        ...     check = current_check()  # Send this to the workers.
+        >>> current_check()
+        Traceback (most recent call last):
+        devsafe...SanitizerError: No check is running...
+    """
     name = os.environ.get(_journal.VARIABLE)
     if not name or not _journal.is_open(name):
         raise SanitizerError("No check is running. Call this inside sanitize(), or under `devsafe check`.")
@@ -48,9 +82,30 @@ def current_check() -> str:
 
 
 def join(check: str) -> contextlib.ExitStack:
-    """Check this process from now on, and report to `check`, which `current_check()` gave on this machine.
+    """Bring this process under a check that began after it started, as a Ray actor may need.
 
-    For a worker that was running before the check began. To leave, close the result or use it in `with`.
+    Args:
+        check: what `current_check()` gave, on this machine. Findings go to its report.
+
+    Returns:
+        The membership. Close it, or use it in `with`, to leave the check.
+
+    Raises:
+        SanitizerError: that check has ended, or runs on another machine.
+
+    Example:
+        After `ray.init()`:
+
+        >>> import ray, torch
+        >>> from devsafe.sanitizer import current_check, join, sanitize
+        >>> @ray.remote(num_gpus=1)
+        ... def step(check):  # Ray's processes are not children of the block below.
+        ...     with join(check):
+        ...         return torch.ones(1, device="cuda").to("cpu", non_blocking=True).item()
+        >>> with sanitize(raises=False) as report:
+        ...     loss = ray.get(step.remote(current_check()))
+        >>> report.rules
+        {'unwaited-read'}
     """
     if not _journal.is_open(check):
         raise SanitizerError(

@@ -32,12 +32,36 @@ def install(
     seed: int = 0,
     context: int | str = 0,
 ) -> None:
-    """Give this process, and those that it starts, `devices` simulated cards with `memory` each.
+    """Give this process, and those that it starts, simulated GPUs.
 
-    `platform` decides how IPC behaves. `late` is the share of copies and kernels that finish only when they
-    are waited for: all, unless `devsafe sim` or `devsafe check` has said otherwise. `seed` picks which.
-    `context` is the memory that a process takes on each card that it uses.
-    A process has one machine: calling again with the same arguments does nothing.
+    Call it before any GPU work, or run the program under `devsafe sim`. A process has one machine, so a second
+    call with the same arguments does nothing. The first use compiles the simulator, which takes about 30 s.
+
+    Args:
+        backend: "cuda", "npu" or "mps". An "mps" machine has one GPU.
+        devices: the number of GPUs, from 1 to 16.
+        memory: the capacity of each, in bytes or as in "2GiB". Only what is used takes host memory.
+        platform: how IPC and pinned memory behave: as on "linux", on "wsl2" or in a "container".
+        peer_access: whether one GPU can map another's memory.
+        late: the fraction of GPU work that is delayed until something waits for it, from 0 to 1. The default
+            is 1, or what `devsafe sim` or `devsafe check` was given.
+        seed: picks which work is delayed, when `late` is below 1.
+        context: the memory that a process takes on each GPU that it uses, as in "500MiB".
+
+    Raises:
+        ValueError: an argument is out of range.
+        RuntimeError: the process has another simulated machine or already uses a real GPU; this is not Linux
+            or a supported torch; or the simulator cannot be compiled.
+
+    Example:
+        >>> import torch, devsafe.sim
+        >>> devsafe.sim.install("cuda", devices=2)
+        >>> scores = torch.tensor([7, 8, 9], device="cuda:1").to("cpu", non_blocking=True)
+        >>> scores.tolist() == [7, 8, 9]  # read too early
+        False
+        >>> torch.cuda.synchronize(1)
+        >>> scores.tolist()
+        [7, 8, 9]
     """
     if late is None:
         late = _driver.spec.late if _driver else 1.0
@@ -53,13 +77,44 @@ def install(
 
 
 def stats() -> list[CardStats]:
-    """Bytes now and at peak, copies and waits of each physical card, over all processes of the run."""
+    """Report each simulated GPU's memory, copies and waits, over all processes of the run.
+
+    Returns:
+        A `CardStats` for each physical GPU, whatever `CUDA_VISIBLE_DEVICES` hides or reorders.
+
+    Raises:
+        RuntimeError: no simulator is installed.
+
+    Example:
+        >>> import torch, devsafe.sim
+        >>> before = devsafe.sim.stats()
+        >>> batch = torch.ones(3).to("cuda:1")
+        >>> [now.uploads - then.uploads for now, then in zip(devsafe.sim.stats(), before)]
+        [0, 1]
+    """
     machine = _installed().machine
     return [machine.stats(card) for card in range(machine.spec.devices)]
 
 
 def card_of(tensor: "torch.Tensor") -> int | None:
-    """The physical card that holds `tensor`, whatever its label says. None for host memory."""
+    """Find the physical GPU that holds a tensor, whatever its `.device` says.
+
+    Args:
+        tensor: any tensor of this process.
+
+    Returns:
+        The GPU's position in `stats()`, or None if the tensor is in host memory.
+
+    Raises:
+        RuntimeError: no simulator is installed.
+
+    Example:
+        >>> import torch, devsafe.sim
+        >>> devsafe.sim.card_of(torch.ones(3, device="cuda:1"))
+        1
+        >>> devsafe.sim.card_of(torch.ones(3)) is None
+        True
+    """
     card = _installed().native.sim_card(tensor.untyped_storage()._cdata)
     return card if card >= 0 else None
 

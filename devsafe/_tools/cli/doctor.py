@@ -1,4 +1,4 @@
-"""Report this machine's cards, the device that a process would get, IPC, shared memory and known bugs."""
+"""Report this machine's GPUs, the device that a process would get, IPC, shared memory and known bugs."""
 
 import argparse
 import contextlib
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
         return _verification.run(args)
     if args.out or args.only:
         args.parser.error("--out and --only belong to --verify. Add that.")
-    # The device comes first, because listing the cards starts the runtime.
+    # The device comes first, because listing the GPUs starts the runtime.
     checks = {"device": _device, "hardware": _hardware, "ipc": _ipc, "shared_memory": _shared_memory}
     sections = {name: _attempt(check) for name, check in checks.items()}
     report = {"format": _FORMAT, "versions": _versions(), **sections, "known_bugs": _known_bugs.find()}
@@ -73,7 +73,7 @@ def _hardware() -> Section:
 
     cards = []
     for device in _visible():
-        # Properties need no context, so a card that another job has filled is left alone.
+        # Properties need no context, so a GPU that another job has filled is left alone.
         describe = getattr(torch.get_device_module(device.type), "get_device_properties", None)
         properties = describe(device.index) if describe else None
         name, memory = getattr(properties, "name", None), getattr(properties, "total_memory", None)
@@ -105,7 +105,7 @@ def _ipc() -> Section:
 
     card = _own_card()
     if card is None:
-        return {"device": None, "works": None, "reason": "there is no card", "remedy": None}
+        return {"device": None, "works": None, "reason": "there is no GPU", "remedy": None}
     works, reason, _ = probe_ipc(card)
     remedy = "Do not pickle device tensors to other processes. devsafe.share stages them through the host."
     return {"device": str(card), "works": works, "reason": reason, "remedy": None if works else remedy}
@@ -144,7 +144,7 @@ def _registers() -> bool | None:
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     for title, name, describe in (
-        ("Cards", "hardware", _card_lines),
+        ("GPUs", "hardware", _card_lines),
         ("Device", "device", lambda section: [section["reason"]]),
         ("IPC", "ipc", _ipc_lines),
         ("Shared memory", "shared_memory", _memory_lines),

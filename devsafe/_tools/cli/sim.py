@@ -16,25 +16,25 @@ def add_arguments(parser: argparse.ArgumentParser, late: int = 1) -> None:
     parser.set_defaults(default_late=late)
     group = parser.add_argument_group("the simulated machine")
     group.add_argument("--backend", metavar="B", help="cuda (default), npu or mps")
-    group.add_argument("--devices", metavar="N", type=int, help="number of cards (default 2)")
-    group.add_argument("--memory", metavar="SIZE", help="capacity of each card (default 16GiB)")
+    group.add_argument("--devices", metavar="N", type=int, help="number of GPUs (default 2)")
+    group.add_argument("--memory", metavar="SIZE", help="capacity of each GPU (default 16GiB)")
     group.add_argument("--platform", metavar="P", help="linux (default), wsl2 or container")
     group.add_argument(
         "--no-peer-access",
         dest="peer_access",
         action="store_false",
         default=None,
-        help="cards cannot map each other",
+        help="GPUs cannot map each other's memory",
     )
     group.add_argument(
         "--late",
-        metavar="SHARE",
+        metavar="FRACTION",
         type=float,
-        help=f"share of GPU work that is delayed until a wait (default {late})",
+        help=f"fraction of GPU work that is delayed until something waits for it (default {late})",
     )
-    group.add_argument("--seed", metavar="N", type=int, help="picks which are late (default 0)")
+    group.add_argument("--seed", metavar="N", type=int, help="picks which work is delayed (default 0)")
     group.add_argument(
-        "--context", metavar="SIZE", help="what a process takes on each card it uses (default 0)"
+        "--context", metavar="SIZE", help="what a process takes on each GPU it uses (default 0)"
     )
     parser.add_argument(
         "command", nargs="+", metavar="COMMAND", help="the program and its arguments, after --"

@@ -20,7 +20,8 @@ def sync(llm: Any, name: str) -> int:
     """Load the latest version of a publisher into every rank of every replica, and reset vLLM's caches.
 
     Args:
-        llm: a `vllm.LLM`, or the URL of a running server, such as "http://127.0.0.1:8000".
+        llm: a `vllm.LLM` made with `weight_transfer_config=WeightTransferConfig(backend="devsafe")`, or the URL
+            of a server that was started with that setting, such as `"http://127.0.0.1:8000"`.
         name: the publisher's `.name`.
 
     Returns:
@@ -30,6 +31,16 @@ def sync(llm: Any, name: str) -> int:
         PeerGoneError: there is no such publisher, or it has ended and has nothing newer. See `.closed`.
         WeightMismatchError: the weights do not fit vLLM's model, which is as it was.
         DevsafeError: the load failed, the replicas differ, or vLLM is not set up for devsafe.
+
+    Example:
+        With an `llm`, and a `trainer` that is the same model in Transformers:
+
+        >>> import devsafe
+        >>> from devsafe.integrations.vllm import sync
+        >>> with devsafe.WeightPublisher(trainer) as publisher:
+        ...     version = publisher.publish()  # after each optimizer step
+        ...     sync(llm, publisher.name)
+        1
     """
     client = _connect(llm, name)
     with client.paused():
@@ -71,6 +82,16 @@ def verify(llm: Any, name: str) -> int:
     Raises:
         WeightMismatchError: names each parameter that differs, with its rank. The next `sync` repairs them.
         DevsafeError: vLLM holds no version of that publisher, or could not load it again.
+
+    Example:
+        With an `llm` and a `trainer`, as for `sync`:
+
+        >>> import devsafe
+        >>> from devsafe.integrations.vllm import sync, verify
+        >>> with devsafe.WeightPublisher(trainer) as publisher:
+        ...     version = publisher.publish()
+        ...     sync(llm, publisher.name), verify(llm, publisher.name)
+        (1, 1)
     """
     client = _connect(llm, name)
     with client.paused():

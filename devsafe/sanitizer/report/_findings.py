@@ -27,19 +27,48 @@ RULES = {
 }
 # torch raises an error for these, which a test may well be asking for.
 REFUSALS = ("mixed-devices", "mismatched-collectives", "host-collective", "shared-card", "device-error")
-NO_CARD = "no process used a GPU, so there was nothing to check"
+NO_GPU = "no process used a GPU, so there was nothing to check"
 
 
 class SanitizerError(DevsafeError):
-    """The sanitizer found a fault, or stopped a harmful export."""
+    """Raised when a check has a finding or stops a harmful export, and when there is no check to join.
+
+    It is a `DevsafeError`. After a finding, its message is the report.
+
+    Example:
+        >>> import torch
+        >>> from devsafe.sanitizer import SanitizerError, sanitize
+        >>> try:
+        ...     with sanitize():
+        ...         logged = torch.ones(1, device="cuda").to("cpu", non_blocking=True).item()
+        ... except SanitizerError as error:
+        ...     print(str(error).strip())
+        unwaited-read: ...
+        devsafe sanitizer: 1 finding
+    """
 
 
 @dataclass(frozen=True)
 class Site:
-    """A line of the user's code and its part in a finding.
+    """A line of your code, and its part in a `Finding`.
 
-    `calls` are the lines that it led to: one in each installed package, outermost first, and then torch's if two
-    sites would otherwise look alike. `inside` is the innermost package's, or else torch's.
+    Attributes:
+        role: what the line did, such as reading a tensor or starting a copy.
+        file: the path of its file.
+        line: its number.
+        code: its text, if the file could be read.
+        inside: the line that acted for it in the innermost installed package, or else in torch, or None.
+        calls: the lines that it led to: one in each installed package, outermost first, and then torch's if
+            two sites would otherwise look alike.
+
+    Example:
+        >>> import torch
+        >>> from devsafe.sanitizer import sanitize
+        >>> with sanitize(raises=False) as report:
+        ...     loss = torch.ones(1, device="cuda").to("cpu", non_blocking=True)
+        ...     logged = loss.item()
+        >>> [site.role for site in report.findings[0].sites]
+        ['read', 'copy started on the default stream of cuda:0']
     """
 
     role: str
@@ -63,7 +92,26 @@ class Site:
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault. The first site is where it struck, and the others led to it."""
+    """One fault, with all its repeats. It prints as `devsafe check` shows it.
+
+    Attributes:
+        rule: the kind of fault, such as "stream-race". `ignore` takes these names.
+        message: what happened.
+        fix: what to change.
+        sites: a `Site` for the line where the fault struck, and then for those that led to it.
+        count: how often it happened.
+        processes: in how many processes.
+
+    Example:
+        >>> import torch
+        >>> from devsafe.sanitizer import sanitize
+        >>> with sanitize(raises=False) as report:
+        ...     loss = torch.ones(1, device="cuda").to("cpu", non_blocking=True)
+        ...     logged = loss.item()
+        >>> (finding,) = report.findings
+        >>> finding.rule, finding.count, len(finding.sites)
+        ('unwaited-read', 1, 2)
+    """
 
     rule: str
     message: str
@@ -84,7 +132,7 @@ class Finding:
 
 
 def identity(finding: Finding) -> tuple[object, ...]:
-    """Repeats share this, whatever their shapes, cards and processes."""
+    """Repeats share this, whatever their shapes, GPUs and processes."""
     lines = [(site.file, site.line) for site in finding.sites[:2]]
     if len(lines) == 2 and lines[0] == lines[1]:  # One call, such as trainer.train(), may hold many faults.
         return (finding.rule, *lines, *(site.calls[-1:] for site in finding.sites[:2]))
@@ -103,10 +151,25 @@ def merge(findings: Iterable[Finding]) -> list[Finding]:
 
 @dataclass(repr=False)
 class Report:
-    """What a check found, in order of first appearance.
+    """What a check found. `sanitize()` gives one, and it prints as `devsafe check` does.
 
-    `known` are the findings that a baseline lists, and `unseen` is work that ran where it cannot be checked.
-    `processes` counts those that it followed, and `processes_on_cards` those of them that used an accelerator.
+    Attributes:
+        findings: each `Finding`, in order of first appearance.
+        silenced: those that an `ignore` pattern or comment has set aside.
+        known: those that a baseline lists.
+        unseen: a `Site` for each piece of work that ran where it cannot be checked.
+        processes: how many processes the check followed.
+        processes_on_cards: how many of them used a GPU.
+
+    Example:
+        >>> import torch
+        >>> from devsafe.sanitizer import sanitize
+        >>> with sanitize() as report:
+        ...     total = torch.ones(3, device="cuda").sum().item()
+        >>> report
+        devsafe sanitizer: no findings
+        >>> report.is_empty, report.to_dict()["findings"]
+        (False, [])
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -118,14 +181,20 @@ class Report:
 
     @property
     def rules(self) -> set[str]:
+        """The rules that `findings` break."""
         return {finding.rule for finding in self.findings}
 
     @property
     def is_empty(self) -> bool:
-        """Whether there was nothing to check."""
+        """Whether there was nothing to check, as no process used a GPU."""
         return not (self.processes_on_cards or self.findings or self.silenced or self.known)
 
     def to_dict(self) -> dict[str, Any]:
+        """Give the report as plain data, for JSON.
+
+        Returns:
+            The attributes by name, and the `format` version.
+        """
         return {"format": FORMAT, **asdict(self)}
 
     def __repr__(self) -> str:
@@ -137,5 +206,5 @@ class Report:
         if self.unseen:
             summary += "\n".join([", but it could not check this work:", *map(str, self.unseen)])
         elif self.processes and self.is_empty:
-            summary += f", but {NO_CARD}"
+            summary += f", but {NO_GPU}"
         return "\n\n".join([*map(str, self.findings), summary])

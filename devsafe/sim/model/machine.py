@@ -103,7 +103,24 @@ class Spec:
 
 @dataclass(frozen=True)
 class CardStats:
-    """One physical GPU, summed over every process of the run."""
+    """One simulated GPU, summed over every process of the run. `stats()` gives these.
+
+    Attributes:
+        uuid: its identity.
+        capacity: its memory, in bytes.
+        bytes: the memory in use, as `nvidia-smi` would show it, so with each process's cache.
+        peak_bytes: the most that was in use. It is at least 512 once the GPU has had a context.
+        uploads: the number of copies to it from the host.
+        downloads: the number of copies from it to the host.
+        peer_copies: the number of copies from it to another GPU.
+        waits: how often the host has waited for it.
+        contexts: how many contexts were made on it: one by each process that has used it.
+
+    Example:
+        >>> import devsafe.sim
+        >>> devsafe.sim.stats()[0].capacity // 2**30
+        16
+    """
 
     uuid: str
     capacity: int
@@ -117,6 +134,7 @@ class CardStats:
 
     @property
     def copies(self) -> int:
+        """The sum of `uploads`, `downloads` and `peer_copies`."""
         return self.uploads + self.downloads + self.peer_copies
 
 
