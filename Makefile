@@ -23,12 +23,12 @@ $(error Linux is needed)
 endif
 endif
 
-.PHONY: run-all test test-host test-device test-feature test-library test-torch test-wine lab lint notebooks wheel-check bench chaos opinfo stacks gpu-check gpu-rehearsal clean
+.PHONY: run-all test test-host test-device test-feature test-library test-torch test-wine lab site lint notebooks wheel-check bench chaos opinfo stacks gpu-check gpu-rehearsal clean
 
 run-all: $(VENV)/.notebooks  ## execute the notebooks into build/notebooks; ONLY=04 picks one
 	$(BIN)/devsafe run-all $(addprefix --only ,$(ONLY))
 
-# tests/device runs in one process: workers would share the cards, whose free memory some tests measure.
+# tests/device runs in one process: workers would share the GPUs, whose free memory some tests measure.
 test: $(VENV)/.dev
 	$(BIN)/python -m devsafe.sim.build
 	$(MAKE) --no-print-directory -j2 --output-sync test-host test-device
@@ -71,6 +71,9 @@ lab: $(VENV)/.notebooks
 	$(BIN)/python -m devsafe.sim.build
 	$(BIN)/jupyter lab --notebook-dir . notebooks/00_start_here.ipynb
 
+site: $(VENV)/.site  ## the manual and the notebooks as web pages, in build/site
+	$(BIN)/python -m docs.website
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -111,9 +114,9 @@ clean:
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.notebooks $(VENV)/.test $(VENV)/.dev $(VENV)/.stacks: $(VENV)/.%: pyproject.toml constraints.txt $(VENV)/pyvenv.cfg
+$(VENV)/.notebooks $(VENV)/.test $(VENV)/.site $(VENV)/.dev $(VENV)/.stacks: $(VENV)/.%: pyproject.toml constraints.txt $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install $(PINS) -e ".[$*]"
-	touch $@ $(if $(filter dev,$*),$(VENV)/.notebooks $(VENV)/.test)
+	touch $@ $(if $(filter dev,$*),$(VENV)/.notebooks $(VENV)/.site $(VENV)/.test)
 
 VLLM ?= 0.35.0
 VLLM_ENV := build/vllm
@@ -151,7 +154,7 @@ build/sglang/.installed: tests/sglang/requirements.txt | $(VENV)/.dev
 	touch $@
 
 .PHONY: notebook-variants
-notebook-variants: $(VENV)/.notebooks  ## whole notebooks with other parameters, and their hardware path on a simulated card
+notebook-variants: $(VENV)/.notebooks  ## whole notebooks with other parameters, and their hardware path on a simulated GPU
 	$(BIN)/devsafe run-all build/variants --only 01 --only 02 --only 03 -p platform container -p receiver_mask 3,2,1,0 -p path native
 	$(BIN)/devsafe run-all build/variants --only 01 --only 02 --only 03 -p platform mac -p peer_access false -p device cuda:2
 	$(BIN)/devsafe run-all build/variants --only 01 --only 02 -p release 0.14.0 -p workers 2 -p sglang_release 0.4.4.post3 -p receiver_mask 1

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 
+import pytest
 import yaml
 
 from tests.processes import ROOT, run
@@ -37,9 +38,18 @@ def test_the_copyable_workflow_runs_another_projects_gpu_tests(tmp_path):
     assert result["ruleId"] == "unwaited-read"
 
 
-def test_our_workflow_names_targets_that_exist():
-    makes = [command for command in commands(".github/workflows/ci.yml") if command.startswith("make ")]
+@pytest.mark.parametrize("workflow", ["ci.yml", "pages.yml"])
+def test_our_workflows_name_targets_that_exist(workflow):
+    makes = [command for command in commands(f".github/workflows/{workflow}") if command.startswith("make ")]
     assert makes
     for command in makes:
         arguments = shlex.split(re.sub(r"\$\{\{.*\}\}", "2.9.1", command))
         subprocess.run([*arguments, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
+
+
+def test_no_job_that_runs_our_code_may_write():
+    for path in ROOT.glob(".github/workflows/*.yml"):
+        workflow = yaml.safe_load(path.read_text())
+        for name, job in workflow["jobs"].items():
+            if any("run" in step for step in job["steps"]):
+                assert job.get("permissions", workflow["permissions"]) == {"contents": "read"}, name

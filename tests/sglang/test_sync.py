@@ -8,6 +8,7 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from devsafe import DevsafeError, PeerGoneError, WeightMismatchError, WeightPublisher
 from devsafe.integrations.sglang import LOADER, sync
+from tests.docs.examples import run_example
 from tests.sglang.engine import RANKS, start
 
 FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
@@ -55,6 +56,12 @@ def assert_holds(engine, state):
 
 def flushes(engine):
     return [count for _, count in engine.tokenizer_manager.ask("inspect")]
+
+
+def test_the_docstrings_example(engine, trainer):
+    state = train(trainer)
+    run_example(sync.__doc__, engine=engine, trainer=trainer)
+    assert_holds(engine, state)
 
 
 def test_every_rank_follows_the_trainer_and_flushes_its_cache(engine, trainer):

@@ -1,5 +1,6 @@
 import pickle
 import sys
+import textwrap
 
 import pytest
 import torch
@@ -74,3 +75,13 @@ def test_a_changed_layout_reaches_the_driver_as_an_error(outcomes):
 def test_a_rollout_rank_does_not_wait_for_ever(outcomes):
     assert isinstance(outcomes["no time"], PeerGoneError)
     assert "engine_kwargs.devsafe.timeout" in str(outcomes["no time"])
+
+
+def test_the_docstrings_example():
+    """verl is imported first, so that only the entry point can have registered the engine."""
+    program = """
+        import verl, sys
+        from tests.docs.examples import run_example
+        run_example(sys.modules["devsafe.integrations.verl"].Engine.__doc__)
+    """
+    run("-c", textwrap.dedent(program), fresh=True)

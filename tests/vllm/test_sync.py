@@ -8,6 +8,7 @@ from vllm.config import WeightTransferConfig
 
 from devsafe import DevsafeError, PeerGoneError, WeightMismatchError, WeightPublisher
 from devsafe.integrations.vllm import sync, verify
+from tests.docs.examples import run_example
 from tests.vllm.engines import DEVICE, Offline, first_values, running_ahead, train
 
 # vLLM's Qwen3 has no bias in o_proj.
@@ -28,6 +29,12 @@ def test_the_engine_follows_the_trainer(engine, trainer, publisher):
         assert sync(engine.llm, publisher.name) == version
         engine.assert_holds(trainer)
         assert engine.llm.get_weight_version() == str(version)
+
+
+@pytest.mark.parametrize("function", [sync, verify])
+def test_the_docstrings_example(engine, trainer, function):
+    run_example(function.__doc__, llm=engine.llm, trainer=trainer)
+    engine.assert_holds(trainer)
 
 
 @pytest.mark.parametrize("transport", ["host", "auto"])

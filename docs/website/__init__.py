@@ -1,0 +1,1 @@
+"""Builds the manual and the notebooks as web pages: `make site`."""
