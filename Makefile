@@ -60,7 +60,7 @@ $(TORCH_ENV)/.installed: pyproject.toml
 	touch $@
 
 WINE_TESTS ?= tests/library
-test-wine: build/wine/.installed  ## on Windows' CPython and torch; docs/reference/platforms.md lists what it needs
+test-wine: build/wine/.installed  ## on Windows' CPython and torch; docs/contributing.md lists what it needs
 	bash tests/wine/python.sh -m pytest -q $(WINE_TESTS)
 
 build/wine/.installed: pyproject.toml constraints.txt tests/wine/install.sh

@@ -33,7 +33,7 @@ class Worker:
         self.model.load_state_dict(devsafe.load(checkpoint), assign=True)
         self.subscriber = devsafe.WeightSubscriber(channel, self.model, timeout=60)
 
-    def card(self) -> str | None:
+    def gpu(self) -> str | None:
         return devsafe.device_id(next(self.model.parameters()).device)
 
     def update_weights(self, version: int) -> None:
@@ -64,15 +64,15 @@ def main(folder: str | None = None) -> None:
         save_file(model.state_dict(), Path(checkpoint, "model.safetensors"))
         publisher.publish()
         workers = [Worker.remote(str(Path(checkpoint).resolve()), publisher.name) for _ in range(WORKERS)]
-        cards = set(ray.get([worker.card.remote() for worker in workers]))
-        assert len(cards) == WORKERS
+        gpus = set(ray.get([worker.gpu.remote() for worker in workers]))
+        assert len(gpus) == WORKERS
         check_against(model, workers)
 
         nn.init.normal_(model[1].weight)  # Your training step goes here.
         version = publisher.publish()
         ray.get([worker.update_weights.remote(version) for worker in workers])
         check_against(model, workers)
-    print(f"{WORKERS} workers on {len(cards)} cards match the CPU, before and after a weight update.")
+    print(f"{WORKERS} workers on {len(gpus)} GPUs match the CPU, before and after a weight update.")
 
 
 if __name__ == "__main__":

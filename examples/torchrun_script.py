@@ -1,4 +1,4 @@
-"""A data-parallel step, each rank on its own card: torchrun --nproc-per-node 2 torchrun_script.py"""
+"""A data-parallel step, each rank on its own GPU: torchrun --nproc-per-node 2 torchrun_script.py"""
 
 import tempfile
 from pathlib import Path
