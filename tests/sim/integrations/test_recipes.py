@@ -3,6 +3,8 @@
 import re
 import sys
 
+import pytest
+
 from tests.processes import LOOPBACK, ROOT, TORCHRUN, run
 
 EXAMPLES = ROOT / "examples"
@@ -34,7 +36,7 @@ def test_the_asynchronous_job_resumes_from_an_older_checkpoint_and_its_worker_fo
 
 
 def test_the_manuals_recipe_for_fsdp1_is_the_tested_one():
-    recipe = re.findall(r"```text\n(.*?)```", (ROOT / "docs/how-to/fsdp.md").read_text(), re.DOTALL)[-1]
+    recipe = re.findall(r"```py\n(.*?)```", (ROOT / "docs/how-to/fsdp.md").read_text(), re.DOTALL)[-1]
     tested = (ROOT / "tests/sim/weights/test_bus.py").read_text()
     assert "full_state" in recipe
     assert [line for line in map(str.strip, recipe.splitlines()) if line not in tested] == ["..."]
@@ -46,7 +48,7 @@ def test_the_torchrl_collector_where_ipc_gives_zeros():
 
 
 def test_the_ray_worker_when_it_sees_every_card(shared_ray):
-    assert "2 workers on 2 cards match the CPU" in checked("--devices 2", "-c", ON_LOCAL_RAY, env=shared_ray)
+    assert "2 workers on 2 GPUs match the CPU" in checked("--devices 2", "-c", ON_LOCAL_RAY, env=shared_ray)
 
 
 def test_the_torchrun_script_on_two_cards():
@@ -55,11 +57,46 @@ def test_the_torchrun_script_on_two_cards():
         assert f"Rank {rank} on cuda:{rank} has the CPU's gradients." in output
 
 
-def test_the_manual_quotes_the_scripts():
-    page = (ROOT / "docs/how-to/torchrl.md").read_text()
-    recipes = re.findall(r"\(\.\./\.\./examples/(\w+\.py)\).*?```text\n(.*?)```", page, re.DOTALL)
-    assert len(recipes) == 4
-    for script, excerpt in recipes:
-        source = (EXAMPLES / script).read_text()
-        for line in map(str.strip, excerpt.splitlines()):
-            assert line == "..." or line in source, f"{script} no longer has: {line}"
+@pytest.mark.parametrize(
+    ("page", "script"),
+    [
+        ("pick-a-gpu.md", "torchrun_script.py"),
+        ("pick-a-gpu.md", "ray_worker.py"),
+        ("torchrl.md", "torchrl_collector.py"),
+    ],
+)
+def test_the_manual_quotes_the_scripts(page, script):
+    after_link = (ROOT / "docs/how-to" / page).read_text().split(f"(../../examples/{script})")[1]
+    source = (EXAMPLES / script).read_text()
+    for line in map(str.strip, block(after_link, "py").splitlines()):
+        assert line == "..." or line in source, f"{script} no longer has: {line}"
+
+
+def block(page, language):
+    return re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1]
+
+
+def assert_shows(page, report):
+    """The page's first text block is a command, and then lines of its report. torch's line numbers may differ."""
+    shown = [line for line in block(page, "text").splitlines()[1:] if line != "..."]
+    assert shown
+    for line in shown:
+        assert re.sub(r"(torch/\S+):\d+", r"\1", line) in report
+
+
+def test_the_readme_shows_the_real_symptom_and_finding(tmp_path):
+    page = (ROOT / "README.md").read_text()
+    script = tmp_path / "offload_bug.py"
+    script.write_text(block(page, "py"))
+    assert script.read_text() == (EXAMPLES / script.name).read_text()
+    command = ["check", "--devices=2", "--late=1", "--", sys.executable, *TORCHRUN, script.name]
+    result = run("-m", "devsafe", *command, env=LOOPBACK, cwd=tmp_path, status=1)
+    assert "[[0.0]]" in result.stdout and "`[[0.0]]`" in page
+    assert_shows(page, result.stderr)
+
+
+def test_the_manual_shows_the_real_finding(tmp_path):
+    page = (ROOT / "docs/how-to/find-a-bug.md").read_text()
+    (tmp_path / "train.py").write_text(block(page, "py"))
+    command = ["check", "--devices=2", "--", sys.executable, "train.py"]
+    assert_shows(page, run("-m", "devsafe", *command, cwd=tmp_path, status=1).stderr)
