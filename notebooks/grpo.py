@@ -142,8 +142,8 @@ def train(trainer: Any, rollouts: list[Any], steps: int) -> Iterator[Metrics]:
 def card_share(actors: int) -> dict[str, Any]:
     """Ray's options for one actor: a GPU, a part of one, or none if the cluster has none."""
     kind = "NPU" if "NPU" in ray.cluster_resources() else "GPU"
-    cards = ray.cluster_resources().get(kind, 0)
-    share = cards and math.floor(100 / math.ceil(actors / cards)) / 100
+    gpus = ray.cluster_resources().get(kind, 0)
+    share = gpus and math.floor(100 / math.ceil(actors / gpus)) / 100
     return {"num_cpus": 0, **({"num_gpus": share} if kind == "GPU" else {"resources": {kind: share}})}
 
 

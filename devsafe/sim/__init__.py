@@ -7,6 +7,7 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
+from devsafe.sim.model import masks
 from devsafe.sim.model.machine import CardStats, Machine, Spec
 from devsafe.sim.releases import misfit
 
@@ -68,7 +69,12 @@ def install(
     spec = Spec.of(backend, devices, memory, platform, peer_access, late, seed, context)
     if _driver is None:
         inherited = Machine.inherited(os.environ)
-        _attach(inherited if inherited and inherited.spec == spec else Machine.create(spec))
+        if inherited and inherited.spec == spec:
+            _attach(inherited)
+        else:
+            if "ipykernel" in sys.modules:  # A mask that Jupyter was started with is about real GPUs.
+                masks.remove(os.environ, only_inherited=True)
+            _attach(Machine.create(spec))
     elif _driver.spec != spec:
         raise RuntimeError(
             f"This process already simulates {_driver.spec}, and cannot change to {spec}. "

@@ -2,5 +2,8 @@
 
 import gc
 
+from casebook import kernel
+
 # The notebooks start dozens of processes, whose imports run a fifth faster with fewer collections.
 gc.set_threshold(200_000)
+kernel.set_up()

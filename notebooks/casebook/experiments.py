@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import fork_server
-from casebook import pickling, printing
+from casebook import kernel, pickling, printing
 from casebook.folders import NOTEBOOKS
 from devsafe import lab
 
@@ -24,7 +24,6 @@ OFFLINE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VERL_USE_EXTERNAL_PLUGINS": "none",  # verl runs as released, without devsafe's checkpoint engine.
 }
-_MASKS = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 _running: set[lab.Program] = set()
 
 
@@ -57,7 +56,7 @@ class Experiment:
         if machine is not None:
             command = [sys.executable, "-m", "devsafe", "sim", *shlex.split(machine), "--", *command]
         name = getattr(function, "__name__", "the experiment")
-        variables = _environment(simulated=machine is not None) | (env or {})
+        variables = environment(simulated=machine is not None) | (env or {})
         with self._errors.open("ab") as errors, fork_server.serving():
             self._program = lab.Program(command, name=name, env=variables, releases=releases, stderr=errors)
         _running.add(self._program)
@@ -87,13 +86,13 @@ def progress(text: str) -> None:
     print(text, end="\r", flush=True)
 
 
-def _environment(simulated: bool) -> dict[str, str]:
+def environment(*, simulated: bool) -> dict[str, str]:
+    """The reader's mask is about real GPUs, so a process on simulated ones does not get it."""
     paths = os.pathsep.join(filter(None, [str(NOTEBOOKS), os.environ.get("PYTHONPATH")]))
     variables = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": paths}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Each process would compile the releases again.
     if simulated:
-        for name in _MASKS:  # The reader's mask is about real cards.
-            variables.pop(name, None)
+        return {name: value for name, value in variables.items() if not name.endswith("_VISIBLE_DEVICES")}
     return variables
 
 
@@ -104,5 +103,5 @@ def _stop_all_if_failed(cell: Any) -> None:
             _running.pop().stop()
 
 
-if shell := pickling.notebook_shell():
+if shell := kernel.shell():
     shell.events.register("post_run_cell", _stop_all_if_failed)

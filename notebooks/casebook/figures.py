@@ -11,6 +11,9 @@ REFERENCE, BUG, FIX, UPSTREAM, OTHER = "#555555", "#d55e00", "#0072b2", "#009e73
 STYLE = {
     "figure.dpi": 90,
     "figure.constrained_layout.use": True,
+    "figure.constrained_layout.wspace": 0.06,
+    "figure.constrained_layout.hspace": 0.06,
+    "figure.facecolor": "white",  # so that a dark theme does not show through
     "font.size": 10,
     "axes.titlesize": 10,
     "axes.spines.top": False,
@@ -43,14 +46,14 @@ def bars(
     ax.bar_label(drawn, fmt=f"{{:{digits}}}", padding=3)
     ax.yaxis.set_inverted(True)
     ax.set_xlabel(unit)
-    ax.margins(x=0.2)
+    ax.margins(x=0.3)
     ax.grid(False, axis="y")
 
 
 def canvas(ax: Any, width: float, height: float) -> None:
     """Make `ax` a blank sheet for `box` and `arrow`, with (0, 0) at the top left."""
-    ax.set(xlim=(0, width), ylim=(height, 0))
-    ax.axis("off")
+    ax.set(xlim=(-0.02 * width, 1.02 * width), ylim=(1.02 * height, -0.02 * height), xticks=[], yticks=[])
+    ax.spines[:].set(visible=len(ax.figure.axes) > 1, color="#bbbbbb")  # A frame tells panels apart.
 
 
 def box(ax: Any, x: float, y: float, text: str, colour: str, size: tuple[float, float], **font: Any) -> None:

@@ -12,9 +12,7 @@ from casebook.folders import DATA
 def draw() -> Any:
     title = "Five bugs, each in its own released package, before and after the fix"
     note = "Simulated GPUs, on a CPU. From the recorded results of notebooks 01 to 05."
-    axes = figure(
-        title, rows=2, columns=3, note=note, figsize=(10.5, 6.4), dpi=120, gridspec_kw={"hspace": 0.08}
-    )
+    axes = figure(title, rows=2, columns=3, note=note, figsize=(10.5, 6.4), dpi=120)
     zeros, wrong, host, norm, crowded, legend = axes.flat
 
     returns = _table("01_ipc_zeroing", "returns").set_index("round")

@@ -1,13 +1,32 @@
-"""Where the notebooks read and write."""
+"""Where the notebooks read and write, in a checkout, in an installed wheel, or in a copy of either."""
 
 import os
 from pathlib import Path
 
-NOTEBOOKS = Path(__file__).resolve().parent.parent
-_IN_CHECKOUT = (NOTEBOOKS.parent / "pyproject.toml").exists()
-_BUILD = NOTEBOOKS.parent / "build" if _IN_CHECKOUT else Path.cwd()
+import devsafe
+from casebook.kernel import SetupError
 
-OUTPUT = Path(os.environ.get("DEVSAFE_OUTPUT") or _BUILD / "notebooks")  # `devsafe run-all DIR` sets it
+NOTEBOOKS = Path(__file__).resolve().parent.parent
+# `devsafe run-all DIR` sets the variable.
+OUTPUT = Path(os.environ.get("DEVSAFE_OUTPUT") or NOTEBOOKS.parent / "build" / "notebooks")
 RESULTS = OUTPUT / "results"
-DATA = NOTEBOOKS.parent / ("data" if _IN_CHECKOUT else "_data")
-EXAMPLES = NOTEBOOKS.parent / ("examples" if _IN_CHECKOUT else "_examples")
+
+
+def _find(name: str, file: str, *homes: Path) -> Path:
+    """The folder that has `file`. In a wheel its name begins with an underscore."""
+    for home in homes:
+        for folder in (home / name, home / f"_{name}"):
+            if (folder / file).exists():
+                return folder
+    raise SetupError(
+        f"The notebooks need devsafe's `{name}` folder beside their own. Copy it into {homes[0]}."
+    )
+
+
+def examples() -> Path:
+    """Only notebook 08 needs these, so a copy without them uses the installed ones."""
+    package = Path(devsafe.__file__).parent
+    return _find("examples", "verl_grpo.py", NOTEBOOKS.parent, package, package.parent)
+
+
+DATA = _find("data", "cases.json", NOTEBOOKS.parent)

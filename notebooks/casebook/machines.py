@@ -6,13 +6,13 @@ import shlex
 from typing import NamedTuple
 
 from casebook.experiments import run
-from devsafe import lab
+from casebook.kernel import SetupError
 
 
 class Machine(NamedTuple):
     options: str | None  # for `run(..., machine=)`
     backend: str  # "cuda", "npu" or "mps"
-    cards: int
+    gpus: int
     label: str  # for a verdict or a figure's note: "simulated with --platform wsl2", "measured on ..."
     is_readers: bool
 
@@ -28,8 +28,8 @@ def choose(options: str, *, hardware: bool = False) -> Machine:
     words = shlex.split(options.replace("=", " "))
     given = dict(itertools.pairwise(words))
     backend = given.get("--backend", "cuda")
-    cards = 1 if backend == "mps" else int(given.get("--devices", 2))
-    return Machine(options, backend, cards, f"simulated with {options}", is_readers=False)
+    gpus = 1 if backend == "mps" else int(given.get("--devices", 2))
+    return Machine(options, backend, gpus, f"simulated with {options}", is_readers=False)
 
 
 def use_here(device: str, *, hardware: bool = False) -> tuple[Machine, str]:
@@ -38,17 +38,20 @@ def use_here(device: str, *, hardware: bool = False) -> tuple[Machine, str]:
 
     backend, _, number = device.partition(":")
     index = int(number or 0)
-    machine = choose(f"--backend {backend} --devices {max(2, index + 1)}", hardware=hardware)
+    machine = choose(f"--backend {backend} --devices {max(4, index + 1)}", hardware=hardware)
     if not hardware:
-        devsafe.sim.install(backend, devices=machine.cards)
-    return machine, f"{machine.backend}:{index if index < machine.cards else 0}"
+        try:
+            devsafe.sim.install(backend, devices=machine.gpus)
+        except RuntimeError as error:  # such as a kernel that has another machine already
+            raise SetupError(error) from None
+    return machine, f"{machine.backend}:{index if index < machine.gpus else 0}"
 
 
 @functools.cache
 def _readers() -> Machine:
     machine = run(_describe_this_machine)
     if machine is None:
-        raise lab.ProgramError(
+        raise SetupError(
             "hardware is True, but torch finds no GPU here. Set it to False for a simulated one."
         )
     return machine

@@ -4,13 +4,13 @@ import io
 import linecache
 import marshal
 import pickle
-import sys
 from multiprocessing.reduction import ForkingPickler
 from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
+from casebook import kernel
 from devsafe import lab
 
 
@@ -31,16 +31,9 @@ def _in_file(code: CodeType, path: str) -> CodeType:
     return code.replace(co_filename=path, co_consts=tuple(constants))
 
 
-def notebook_shell() -> Any:
-    """IPython's shell in a notebook. None in an experiment, which is spared the import."""
-    if "IPython" not in sys.modules:
-        return None
-    return sys.modules["IPython"].get_ipython()
-
-
 def _file_of_cell(name: str) -> str | None:
     """IPython keeps a cell's text in memory, under the name of a file that does not exist."""
-    shell = notebook_shell()
+    shell = kernel.shell()
     if shell is None or not (label := shell.compile.format_code_name(name)):
         return None
     number = int(label[1].removeprefix("In[").removesuffix("]"))

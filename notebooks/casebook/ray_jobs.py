@@ -1,11 +1,11 @@
 """Experiments that use Ray. A notebook starts Ray once, and each experiment is a job on it, with new workers."""
 
+import contextlib
 import functools
 import json
-import os
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from casebook import experiments
@@ -50,27 +50,28 @@ class Cluster:
             with forked_workers(imports) as python, join_ray(env=switches | (env or {}), python=python):
                 return function(*args)
 
+        with self.running() as variables:
+            return experiments.run(job, machine=machine, releases=releases, env=variables | (env or {}))
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[dict[str, str]]:
+        """Start it unless it is up, and give the variables with which a process can `join_ray`. Stop ends it."""
         try:
-            return experiments.run(job, machine=machine, releases=releases, env=self.start() | (env or {}))
+            yield self._variables or self._start()
         except KeyboardInterrupt:
             self.stop()
             raise
 
     def stop(self) -> None:
-        head, self._head = self._head, None
+        head, self._head, self._variables = self._head, None, {}
         if head:
             head.communicate()  # closes its input
 
-    def start(self) -> dict[str, str]:
-        """Start it unless it is up, and give the variables with which a process can `join_ray`."""
-        if self._head:
-            return self._variables
+    def _start(self) -> dict[str, str]:
         print("Starting Ray on this machine.", flush=True)
-        # A mask in the reader's environment is about real GPUs.
-        env = {name: value for name, value in os.environ.items() if not name.endswith("_VISIBLE_DEVICES")}
         self._head = subprocess.Popen(
             [sys.executable, "-m", "casebook.local_ray", json.dumps(self._options)],
-            env={"OMP_NUM_THREADS": "1", **_NO_IDLE_WORKERS, **env, "PYTHONPATH": str(NOTEBOOKS)},
+            env=_NO_IDLE_WORKERS | experiments.environment(simulated=True) | {"PYTHONPATH": str(NOTEBOOKS)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -86,7 +87,10 @@ class Cluster:
         raise RuntimeError(f"Ray did not start:\n{''.join(printed)}")
 
 
-def one_card(backend: str) -> dict[str, Any]:
+cluster = functools.cache(Cluster)  # so that a cell that is run again does not start a second Ray
+
+
+def one_gpu(backend: str) -> dict[str, Any]:
     """Ray's options for an actor that has a GPU to itself."""
     if backend == "cuda":
         return {"num_cpus": 0, "num_gpus": 1}

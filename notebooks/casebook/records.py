@@ -1,7 +1,7 @@
-"""What real GPUs have shown: the records that `make gpu-check` leaves in data/hardware."""
+"""What real GPUs have shown: the records in data/hardware, and the findings that data/cases.json confirms."""
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -22,3 +22,17 @@ def hardware(name: str) -> Record:
         f"and devsafe as it was on {record['date']} (data/hardware/{name}.json)."
     )
     return Record(pd.DataFrame(record["rows"]), label)
+
+
+def catalogue() -> dict[str, dict[str, Any]]:
+    """The entries of data/cases.json that have a script, by name."""
+    cases = json.loads((DATA / "cases.json").read_text())
+    releases = [release for entry in cases["cases"] + cases["findings"] for release in entry["releases"]]
+    return {release["name"]: release for release in releases if "name" in release}
+
+
+def confirmation(name: str) -> str:
+    """A sentence on whether the finding's script has shown the bug on a real GPU."""
+    finding = catalogue()[name]
+    state = "has been confirmed" if finding["confirmed_on_hardware"] else "has not been confirmed"
+    return f"In {finding['package']} {finding['checked'][-1]}, this bug {state} on real hardware (data/cases.json)."

@@ -3,12 +3,16 @@
 import contextlib
 import sys
 import tempfile
+import threading
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 from jupyter_client import KernelManager
 
+import fork_server
 from tests.processes import ROOT, environment
+from tests.receivers import eventually
 
 
 @dataclass
@@ -23,8 +27,11 @@ class Kernel:
         self.manager, self.client = manager, client
 
     def run(self, source, stop_at=None):
-        """Run a cell. Press Stop as soon as its output contains `stop_at`."""
+        """Run a cell. Press Stop as soon as its output contains `stop_at`, or a file of that path exists."""
         outcome = Outcome()
+        if isinstance(stop_at, Path):
+            threading.Thread(target=self._stop_at_file, args=[stop_at]).start()
+            stop_at = None
 
         def note(message):
             nonlocal stop_at
@@ -40,7 +47,32 @@ class Kernel:
 
         reply = self.client.execute_interactive(source, output_hook=note, stop_on_error=False, timeout=300)
         outcome.error = reply["content"].get("ename")
+        for page in reply["content"].get("payload", []):  # what `?` shows
+            outcome.text += page["data"]["text/plain"]
         return outcome
+
+    def _stop_at_file(self, path):
+        eventually(path.exists, 120)
+        self.manager.interrupt_kernel()
+
+    def descendants(self):
+        family = psutil.Process(self.manager.provisioner.pid).children(recursive=True)
+        return [process for process in family if is_running(process.pid)]
+
+    def stops_quietly(self, source, stop_at):
+        """Press Stop, and require one line in place of a traceback."""
+        outcome = self.run(source, stop_at)
+        assert outcome.error == "Stopped" and "\n" not in outcome.traceback, outcome
+        assert "Traceback" not in outcome.text, outcome.text
+        return outcome.text
+
+    @contextlib.contextmanager
+    def variables(self, **variables):
+        self.passes(f"import os; before = dict(os.environ); os.environ.update({variables})")
+        try:
+            yield
+        finally:
+            self.passes("os.environ.clear(); os.environ.update(before)")
 
     def passes(self, source):
         outcome = self.run(source)
@@ -56,21 +88,22 @@ def is_running(pid):
 
 
 @contextlib.contextmanager
-def kernel(cwd, sim=None):
-    """`sim` holds the options of a `devsafe sim` to start the kernel under."""
+def kernel(cwd, sim=None, *, fresh=False, **variables):
+    """`sim` holds the options of a `devsafe sim` to start the kernel under.
+
+    Unless it is `fresh`, the kernel and all that it starts are forks of one process that has imported torch.
+    """
     # Socket files, so that it opens no port. Their names must fit in 107 bytes.
     with tempfile.TemporaryDirectory(dir="/tmp") as sockets:
         manager = KernelManager(transport="ipc", ip=f"{sockets}/kernel")
+        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         if sim is not None:
-            manager.kernel_spec.argv = [sys.executable, "-m", "devsafe", "sim", *sim.split(), "--"]
-            manager.kernel_spec.argv += [
-                sys.executable,
-                "-m",
-                "ipykernel_launcher",
-                "-f",
-                "{connection_file}",
-            ]
-        manager.start_kernel(cwd=cwd, env=environment(PYTHONPATH=str(ROOT / "notebooks"), IPYTHONDIR=sockets))
+            command = [sys.executable, "-m", "devsafe", "sim", *sim.split(), "--", *command]
+        manager.kernel_spec.argv = command
+        # The cells' programs get PYTHONUNBUFFERED, and can be forks of the same process only if the kernel has it.
+        ours = {"PYTHONPATH": str(ROOT / "notebooks"), "IPYTHONDIR": sockets, "PYTHONUNBUFFERED": "1"}
+        with contextlib.nullcontext() if fresh else fork_server.serving():
+            manager.start_kernel(cwd=cwd, env=environment(**ours | variables))
         client = manager.client()
         client.start_channels()
         try:

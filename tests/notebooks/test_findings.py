@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from casebook.todays_releases.findings import OFFLINE, catalogue, stand_ins
+from casebook.records import catalogue
+from casebook.todays_releases.findings import OFFLINE, stand_ins
 from devsafe import lab
 from devsafe._tools.cli import main
 from tests.processes import LOOPBACK, ROOT, environment, run

@@ -1,6 +1,7 @@
 """The `%%devsafe` magic and the notebooks' experiments, in a real kernel."""
 
 import re
+import shutil
 import zipfile
 
 import pytest
@@ -9,6 +10,17 @@ from tests.notebooks import kernels
 from tests.receivers import eventually
 
 pytestmark = pytest.mark.xdist_group("lab")
+
+RACE = """import torch
+copy = torch.ones(4, device="cuda").to("cpu", non_blocking=True)
+copy.sum()"""
+
+# It has begun its output and has a child, as g++ does.
+ENDLESS_COMPILER = r"""#!/bin/sh
+while [ "$1" != -o ]; do shift; done
+touch "$2"
+sh -c "echo $$ \$\$ > new; mv new pids; exec sleep 600"
+"""
 
 # Deaf to an interrupt, with one child in another session and one orphan.
 STUBBORN = """
@@ -22,17 +34,10 @@ def linger():
 """
 
 
-@pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    return tmp_path_factory.mktemp("notebook")
-
-
-@pytest.fixture(scope="module")
-def kernel(home):
-    with kernels.kernel(home) as started:
-        started.passes("%load_ext devsafe")
-        started.passes("from casebook.experiments import progress, run, start")
-        yield started
+@pytest.fixture(scope="module", autouse=True)
+def imports(kernel):
+    kernel.passes("%load_ext devsafe")
+    kernel.passes("from casebook.experiments import progress, run, start")
 
 
 @pytest.fixture
@@ -45,16 +50,13 @@ def releases(kernel, home):
             wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: sample\nVersion: {version}\n")
             wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
             wheel.writestr(f"{info}/RECORD", "")
-    variables = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(home), "XDG_CACHE_HOME": str(home)}
-    kernel.passes(f"import os; before = dict(os.environ); os.environ.update({variables})")
-    yield
-    kernel.passes("os.environ.clear(); os.environ.update(before)")
+    with kernel.variables(PIP_NO_INDEX="1", PIP_FIND_LINKS=str(home), XDG_CACHE_HOME=str(home)):
+        yield
 
 
-def assert_all_ended(outcome):
-    assert outcome.error == "Stopped" and "\n" not in outcome.traceback
-    pids = [int(pid) for pid in re.search(r"pids (.*) end", outcome.text)[1].split()]
-    eventually(lambda: not any(map(kernels.is_running, pids)))
+def assert_all_ended(text):
+    pids = [int(pid) for pid in re.search(r"pids (.*) end", text)[1].split()]
+    assert eventually(lambda: not any(map(kernels.is_running, pids)))
 
 
 def test_a_cell_runs_on_its_machine_with_spawned_workers_and_local_modules(kernel, home):
@@ -75,15 +77,53 @@ if __name__ == "__main__":
     assert kernel.passes("import sys; 'torch' in sys.modules") == "False\n"
 
 
-def test_a_finding_cites_the_cells_lines_and_does_not_fail_it(kernel):
-    cell = """%%devsafe check --devices 1
-import torch
-copy = torch.ones(4, device="cuda").to("cpu", non_blocking=True)
-copy.sum()
-"""
+@pytest.mark.parametrize(("above", "below"), [("", ""), ("\n  \n# A comment.\n", "\n\n# Another.\n")])
+def test_a_finding_cites_the_lines_that_the_reader_sees_and_does_not_fail_the_cell(kernel, above, below):
+    cell = f"{above}%%devsafe check --devices 1\n{below}{RACE}"
     text = kernel.passes(cell)
-    number = int(kernel.passes("len(In) - 2"))
-    assert f"read: cell_{number}.py:4\n      copy.sum()" in text and f" cell_{number}.py:3\n" in text
+    number, last = int(kernel.passes("len(In) - 2")), len(cell.splitlines())
+    assert f"read: cell_{number}.py:{last}\n      copy.sum()" in text
+    assert f" cell_{number}.py:{last - 1}\n" in text
+
+
+@pytest.mark.parametrize("cell", ["\n\n%%devsafe sim\n1 / 0", "\n\n\nrun(lambda: 1 / 0)"])
+def test_a_traceback_counts_the_blank_lines_at_the_top(kernel, cell):
+    outcome = kernel.run(cell)
+    assert re.findall(r'cell_\d+.py", line (\d)', outcome.text + outcome.traceback) == ["4"]
+
+
+@pytest.mark.parametrize(
+    ("line", "count"),
+    [("sim --devices 3", 3), ("check", 2), ("sim --backend npu", 2)],
+)
+def test_the_readers_masks_do_not_hide_simulated_gpus(kernel, line, count):
+    cell = f"%%devsafe {line}\nimport torch\nprint(torch.accelerator.device_count(), 'visible')"
+    assert f"{count} visible" in kernel.passes(cell)
+
+
+def test_a_mask_that_an_experiment_sets_itself_applies(kernel):
+    count = "import os, torch; os.environ['CUDA_VISIBLE_DEVICES'] = '1'\n"
+    count += "print(torch.cuda.device_count(), 'visible')"
+    assert "1 visible" in kernel.passes(f"%%devsafe sim\n{count}")
+    kernel.passes("def count():\n    import torch\n    return torch.cuda.device_count()")
+    counts = "run(count, machine='--devices 3'), run(count, machine='--devices 3', env={'CUDA_VISIBLE_DEVICES': '2,1'})"
+    assert kernel.passes(counts).endswith("(3, 2)\n")
+
+
+@pytest.mark.parametrize(
+    ("cell", "has_checks_options"),
+    [
+        ("%%devsafe?", True),
+        ("%%devsafe --help", True),
+        ("%devsafe -h", True),
+        ("%%devsafe check -h", True),
+        ("%%devsafe sim --help\nprint('it ran')", False),
+    ],
+)
+def test_help_lists_the_options_with_an_example(kernel, cell, has_checks_options):
+    text = kernel.passes(cell)
+    assert all(part in text for part in ["--devices N", "--late", "--with PACKAGE==VERSION", "import torch"])
+    assert ("--ignore" in text) == has_checks_options and "it ran" not in text and "COMMAND" not in text
 
 
 @pytest.mark.parametrize("tool", ["sim", "check --devices 1"])
@@ -96,11 +136,16 @@ def test_an_error_fails_the_cell_with_the_cells_own_traceback(kernel, tool):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("", "sim|check"), ("sim --with torch", "PACKAGE==VERSION"), ("sim --platform dos", "wsl2")],
+    [
+        ("", "sim|check"),
+        ("sim --with torch", "PACKAGE==VERSION"),
+        ("sim --platform dos", "wsl2"),
+        ("check --gpus 2", "--help"),
+    ],
 )
 def test_bad_options_are_explained(kernel, line, message):
     outcome = kernel.run(f"%%devsafe {line}\nprint('it ran')")
-    assert outcome.error and message in outcome.text and "it ran" not in outcome.text
+    assert outcome.error == "UsageError" and message in outcome.text and outcome.text.count("\n") == 1
 
 
 def test_another_release_stands_in_and_its_lines_can_be_shown(kernel, releases):
@@ -120,7 +165,7 @@ def test_another_release_stands_in_and_its_lines_can_be_shown(kernel, releases):
 
 
 def test_output_is_live_and_stop_ends_every_process_of_a_magic(kernel):
-    assert_all_ended(kernel.run(f"%%devsafe sim{STUBBORN}linger()", stop_at="end"))
+    assert_all_ended(kernel.stops_quietly(f"%%devsafe sim{STUBBORN}linger()", stop_at="end"))
 
 
 def test_stop_also_ends_the_experiments_that_the_cell_was_not_waiting_for(kernel):
@@ -136,9 +181,57 @@ while "sleep" not in [child.name() for child in psutil.Process().children(recurs
     pass
 run(idle)
 """
-    outcome = kernel.run(STUBBORN + cell, stop_at="step 1 of 2")
-    assert re.search(r"Running idle, \d+ s. step 1 of 2", outcome.text)
-    assert_all_ended(outcome)
+    text = kernel.stops_quietly(STUBBORN + cell, stop_at="step 1 of 2")
+    assert re.search(r"Running idle, \d+ s. step 1 of 2", text)
+    assert_all_ended(text)
+
+
+def test_a_stopped_magic_shows_what_the_sanitizer_has_found_and_no_traceback(kernel):
+    cell = f"%%devsafe check --devices 1\n{RACE}\nimport time\nprint('asleep')\ntime.sleep(600)"
+    assert "unwaited-read" in kernel.stops_quietly(cell, stop_at="asleep")
+
+
+def test_stop_during_an_install_leaves_nothing_and_the_cell_runs_again(kernel, releases, home):
+    cell = "%%devsafe sim --with sample==1.0\nimport sample\nsample.double(1)"
+    shutil.rmtree(home / "devsafe/releases", ignore_errors=True)
+    kernel.stops_quietly(cell, stop_at="Downloading")
+    assert not list((home / "devsafe/releases").iterdir())
+    assert not [child for child in kernel.descendants() if "pip" in child.cmdline()]
+    assert kernel.passes(cell).endswith("0\n")
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "%%devsafe sim\nimport torch",
+        "run(__import__, 'torch', machine='')",
+        "import devsafe.sim; devsafe.sim.install()",
+    ],
+    ids=["magic", "run", "kernel"],
+)
+def test_stop_during_the_simulators_compilation_leaves_nothing(cell, tmp_path):
+    compiler = tmp_path / "c++"
+    compiler.write_text(ENDLESS_COMPILER)
+    compiler.chmod(0o700)
+    with kernels.kernel(tmp_path, CXX=str(compiler), XDG_CACHE_HOME=str(tmp_path)) as kernel:
+        kernel.passes("%load_ext devsafe\nfrom casebook.experiments import run")
+        kernel.stops_quietly(cell, stop_at=tmp_path / "pids")
+        assert_all_ended(f"pids {(tmp_path / 'pids').read_text().strip()} end")
+    assert [path.suffix for path in (tmp_path / "devsafe").iterdir()] == [".lock"]
+
+
+def test_stop_while_ray_starts_ends_it_and_the_next_cell_starts_it_again(kernel):
+    kernel.passes("from casebook import ray_jobs")
+    cell = """
+cluster = ray_jobs.cluster(gpus=0, npus=0)
+with cluster.running() as variables:
+    print(variables["CASEBOOK_RAY_ADDRESS"])
+"""
+    kernel.stops_quietly(cell, stop_at="Starting Ray")
+    assert not [child for child in kernel.descendants() if child.name() in ("raylet", "gcs_server")]
+    assert "Starting Ray" in kernel.passes(cell)
+    assert "Starting Ray" not in kernel.passes(cell)
+    kernel.passes("cluster.stop()")
 
 
 def test_a_spawned_worker_runs_the_latest_definition_and_findings_cite_it(kernel):
@@ -187,7 +280,7 @@ def in_an_actor():
 print(run(in_an_actor, machine="--devices 2", sanitized=True, env={shared_ray})[1])
 """
     text = kernel.passes(cell)
-    assert re.search(r"cell_\d+.py:4\n +return torch.ones", text), text
+    assert re.search(r"cell_\d+.py:5\n +return torch.ones", text), text
 
 
 @pytest.mark.parametrize(

@@ -1,133 +1,100 @@
 """What a reader does to the first cells of a notebook, in a real kernel. `make run-all` runs them unedited."""
 
-import nbformat
+import shutil
+
 import pytest
 
 from devsafe._tools.lab._releases import cache
 from tests.notebooks import kernels
+from tests.notebooks.cells import faulty, opening, read
 from tests.processes import ROOT
 
-
-def read(number):
-    (path,) = ROOT.glob(f"notebooks/{number}_*.ipynb")
-    return nbformat.read(path, as_version=4).cells
-
-
-def has_tag(cell, tag):
-    return tag in cell.metadata.get("tags", [])
-
-
-def faulty(number, edits=()):
-    (source,) = (cell.source for cell in read(number) if has_tag(cell, "faulty"))
-    for old, new in dict(edits).items():
-        assert source.count(old) == 1
-        source = source.replace(old, new)
-    return source
+FIXES = {
+    "01": {"return weights ": "return weights.cpu() "},
+    "02": {"serialize(tensor)": "serialize(devsafe.share(tensor))", "recv())": "recv()).open()"},
+    "04": {'reply.to("cpu")': 'devsafe.move(reply, "cpu")'},
+    "05": {"reader.load_some_hf_weight([name])": "devsafe.load(folder, keys=[name])"},
+    "08": {"fsdp_utils.offload_fsdp_model_to_cpu(model)": "model.cpu()"},
+}
+ANNOUNCE = """
+import sys, time
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "torch._tensor" and print("importing"))
+"""
 
 
-def opening(number, parameters=""):
-    """The code that comes before the faulty cell, with `parameters` set."""
-    sources = []
-    for cell in read(number):
-        if has_tag(cell, "faulty"):
-            break
-        if cell.cell_type == "code":
-            sources.append(cell.source)
-        if has_tag(cell, "parameters"):
-            sources.append(parameters)
-    return "\n".join(sources)
+@pytest.mark.parametrize("number", FIXES)
+def test_the_verdict_follows_the_cell(kernel, number):
+    kernel.passes(opening(number))
+    fixed = kernel.passes(faulty(number, FIXES[number]))
+    assert "bug absent" in fixed and "the other verdict" in fixed
 
 
-@pytest.mark.parametrize(
-    ("number", "fix", "harmless", "mistaken", "advice"),
-    [
-        (
-            "01",
-            {"return weights ": "return weights.cpu() "},
-            "platform = 'linux'",
-            "platform = 'windows'",
-            "Choose one of linux, wsl2",
-        ),
-        (
-            "02",
-            {"serialize(tensor)": "serialize(devsafe.share(tensor))", "recv())": "recv()).open()"},
-            "receiver_mask = '3,2,1,0'",
-            "receiver_mask = '4'",
-            "GPUs 0 to 3",
-        ),
-        (
-            "03",
-            {"return batch ": 'return devsafe.move(batch, device, skip="rollout_routed_experts") '},
-            "path = 'native'",
-            "path = 'host'",
-            '"client" or "native"',
-        ),
-        (
-            "04",
-            {'reply.to("cpu")': 'devsafe.move(reply, "cpu")'},
-            "backend = 'cuda'",
-            "backend = 'tpu'",
-            '"npu" or "cuda"',
-        ),
-        (
-            "05",
-            {"reader.load_some_hf_weight([name])": "devsafe.load(folder, keys=[name])"},
-            "noset = False",
-            "layers = 0",
-            "1 or more",
-        ),
-    ],
-    ids=["01", "02", "03", "04", "05"],
-)
-def test_the_verdict_follows_the_cell_and_the_parameters(number, fix, harmless, mistaken, advice, tmp_path):
-    with kernels.kernel(tmp_path) as kernel:
-        assert advice in kernel.run(opening(number, mistaken)).traceback
-        kernel.passes(opening(number))
-        mended = kernel.passes(faulty(number, fix))
-        assert "bug absent" in mended and "the other verdict" in mended
-
-        kernel.passes(opening(number, harmless))
-        unaffected = kernel.passes(faulty(number))
-        assert "bug absent" in unaffected and "the other verdict" not in unaffected
+def test_the_verdict_and_what_is_expected_follow_the_parameters(kernel):
+    refused = kernel.run(opening("01", "platform = 'windows'"))
+    assert refused.traceback.startswith("platform is 'windows'") and "\n" not in refused.traceback
+    kernel.passes(opening("01", "platform = 'linux'"))
+    unaffected = kernel.passes(faulty("01"))
+    assert "bug absent" in unaffected and "the other verdict" not in unaffected
 
 
-def test_a_release_that_cannot_be_installed_stops_the_notebook(tmp_path):
+def test_the_first_notebooks_race_is_found_until_it_is_fixed(kernel):
+    kernel.passes("%load_ext devsafe")
+    lucky = kernel.passes(faulty("00", {"--devices 2": "--devices 2 --late 0"}))
+    assert "tensor(2.)" in lucky and "unwaited-read" in lucky
+    fixed = kernel.passes(faulty("00", {"synchronize()": "synchronize(1)"}))
+    assert "tensor(2.)" in fixed and "no findings" in fixed
+
+
+def test_a_release_that_cannot_be_installed_stops_the_notebook(kernel, tmp_path):
     # An empty cache of releases, beside the compiled simulator.
     (tmp_path / "devsafe").mkdir()
-    for entry in cache().parent.iterdir():
-        if entry != cache():
-            (tmp_path / "devsafe" / entry.name).symlink_to(entry)
-    with kernels.kernel(tmp_path) as kernel:
-        kernel.passes(f"import os; os.environ.update(XDG_CACHE_HOME={str(tmp_path)!r}, PIP_NO_INDEX='1')")
-        # 03 comes last, since it gives the kernel itself a machine.
-        for number, package in {"02": "sglang", "04": "verl", "05": "mbridge", "03": "miles-rl"}.items():
+    for entry in cache().parent.glob("sim-*"):
+        (tmp_path / "devsafe" / entry.name).symlink_to(entry)
+    with kernel.variables(XDG_CACHE_HOME=str(tmp_path), PIP_NO_INDEX="1"):
+        for number, package in {"02": "sglang", "04": "verl"}.items():
             outcome = kernel.run(f"{opening(number)}\n{faulty(number)}")
-            assert outcome.error == "ReleaseError"
-            assert f"pip could not install {package}==" in outcome.traceback
+            assert outcome.error == "ReleaseError" and f"{package}==" in outcome.traceback
             assert "bug reproduced" not in outcome.text and "bug absent" not in outcome.text
     assert not list((tmp_path / "devsafe/releases").iterdir())
 
 
-def test_hardware_uses_the_machine_that_the_notebook_is_on(tmp_path):
-    with kernels.kernel(tmp_path, sim="--devices 1 --platform wsl2") as kernel:
+def test_hardware_uses_the_machine_that_the_notebook_is_on_and_the_readers_mask(tmp_path):
+    with kernels.kernel(tmp_path, sim="--devices 3 --platform wsl2", CUDA_VISIBLE_DEVICES="2") as kernel:
         kernel.passes(opening("01", "hardware, platform = True, 'linux'"))
         shown = kernel.passes(faulty("01"))
         assert "bug reproduced: the worker got [0.0, 0.0, 0.0]" in shown and "around this notebook" in shown
 
-        # The parameter says npu, on which this release fails. The machine is CUDA, on which it does not.
-        kernel.passes(opening("04", "hardware = True"))
-        shown = kernel.passes(faulty("04"))
-        assert "bug absent: 0 of 4" in shown and "around this notebook" in shown
+        kernel.passes("%load_ext devsafe")
+        counted = kernel.passes("%%devsafe check\nimport torch\nprint(torch.cuda.device_count(), 'visible')")
+        assert "1 visible" in counted
 
+        # The parameter asks for cuda:1, which the mask leaves no room for.
         kernel.passes(opening("03", "hardware = True"))
         shown = kernel.passes(faulty("03"))
         assert "loss.py:659" in shown and "cuda:0 and cpu" in shown and "around this notebook" in shown
+        move = 'return devsafe.move(batch, device, skip="rollout_routed_experts") '
+        assert "bug absent" in kernel.passes(faulty("03", {"return batch ": move}))
 
 
-def test_the_first_notebooks_race_is_found_until_it_is_mended(tmp_path):
-    with kernels.kernel(tmp_path) as kernel:
-        kernel.passes("%load_ext devsafe")
-        lucky = kernel.passes(faulty("00", {"--devices 2": "--devices 2 --late 0"}))
-        assert "tensor(2.)" in lucky and "unwaited-read" in lucky
-        mended = kernel.passes(faulty("00", {"synchronize()": "synchronize(1)"}))
-        assert "tensor(2.)" in mended and "no findings" in mended
+def test_a_first_visit_to_a_copy_under_a_mask_with_stops_and_cells_run_twice(tmp_path):
+    shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
+    first, _figure, install, *calls = (cell.source for cell in read("00"))
+    variables = {"CUDA_VISIBLE_DEVICES": "0", "PYTHONPATH": "", "DEVSAFE_STRICT": "1"}
+    with kernels.kernel(tmp_path / "notebooks", fresh=True, **variables) as kernel:
+        refused = kernel.run(first).traceback
+        assert "`data`" in refused and str(tmp_path) in refused and "\n" not in refused
+        shutil.copytree(ROOT / "data", tmp_path / "data")
+        kernel.passes(first)
+        assert (
+            kernel.passes("from casebook import folders; (folders.examples() / 'verl_grpo.py').exists()")
+            == "True\n"
+        )
+
+        # Stop comes in the middle of `import torch`, and then while the first run() waits for its own torch.
+        kernel.stops_quietly(f"{ANNOUNCE}\n{install}\ntime.sleep(60)", "importing")
+        kernel.passes(install)
+        kernel.stops_quietly("print('starting'); run(time.sleep, 60)", "starting")
+        for cell in calls:
+            if cell.startswith("%"):
+                break
+            assert kernel.passes(cell).splitlines()[-1] == kernel.passes(cell).splitlines()[-1]

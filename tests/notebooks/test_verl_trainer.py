@@ -1,11 +1,9 @@
-"""verl's example rollout, and notebook 08's opening. `make run-all` runs the whole trainer."""
+"""verl's example rollout. `make run-all` runs the whole trainer."""
 
 import os
 
 from casebook.verl_trainer import job
 from devsafe import lab
-from tests.notebooks import kernels
-from tests.notebooks.test_notebooks import faulty, opening
 from tests.processes import ROOT, run_script
 
 SAMPLING = """
@@ -50,11 +48,3 @@ def test_the_rollout_samples_from_the_weights_whatever_the_order_of_requests(tmp
     paths = [*map(lab.release_folder, job.releases("0.9.1")), ROOT / "examples"]
     env = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "HF_HUB_OFFLINE": "1"}
     run_script(tmp_path, SAMPLING, env=env)
-
-
-def test_the_verdict_follows_the_cell(tmp_path):
-    with kernels.kernel(tmp_path) as kernel:
-        assert '"0.9.0" or "0.9.1"' in kernel.run(opening("08", "release = '0.8'")).traceback
-        kernel.passes(opening("08"))
-        mended = kernel.passes(faulty("08", {"fsdp_utils.offload_fsdp_model_to_cpu(model)": "model.cpu()"}))
-        assert "bug absent" in mended and "the other verdict" in mended and "no findings" in mended

@@ -48,8 +48,10 @@ def main():
 
         assert run(python, "-c", "import devsafe; print(devsafe.__file__)").startswith(str(site))
         assert (site / "devsafe/py.typed").exists()
-        where = "from devsafe._notebooks.casebook.folders import EXAMPLES; print(EXAMPLES, end='')"
-        assert Path(run(python, "-c", where), "verl_rollout.py").exists()
+        where = (
+            "import sys; sys.path += sys.argv[1:]; from casebook import folders; print(folders.examples())"
+        )
+        assert run(python, "-c", where, site / "devsafe/_notebooks") == f"{site / 'devsafe/_examples'}\n"
         assert len(list(site.glob("devsafe/_notebooks/*.ipynb"))) == len(list(ROOT.glob("notebooks/*.ipynb")))
         program = "import torch; print(torch.ones(2, device='cuda:2').sum())"
         assert (

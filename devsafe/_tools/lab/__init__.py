@@ -4,7 +4,15 @@ A process has one simulated machine and one release of each package, so a kernel
 """
 
 from devsafe._tools.lab._cells import cell_file, shorten_paths
-from devsafe._tools.lab._program import Program, ProgramError
-from devsafe._tools.lab._releases import release_folder
+from devsafe._tools.lab._program import Program, ProgramError, Stopped
+from devsafe._tools.lab._releases import ReleaseError, release_folder
 
-__all__ = ["Program", "ProgramError", "cell_file", "release_folder", "shorten_paths"]
+__all__ = [
+    "Program",
+    "ProgramError",
+    "ReleaseError",
+    "Stopped",
+    "cell_file",
+    "release_folder",
+    "shorten_paths",
+]

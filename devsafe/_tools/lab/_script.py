@@ -1,13 +1,18 @@
 """Runs a cell's file as Python runs a script, and shows the value of its last line as a notebook does.
 
-python -m devsafe._tools.lab._script FILE MARKER creates MARKER if the cell ends without an error.
+python -m devsafe._tools.lab._script FILE MARKER MACHINE creates MARKER if the cell ends without an error.
+MACHINE is the kernel's own DEVSAFE_SIM, if it has one.
 """
 
 import ast
+import os
 import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
+
+from devsafe.sim.model import masks
+from devsafe.sim.model.machine import VARIABLE
 
 
 def _execute(path: Path) -> None:
@@ -31,14 +36,16 @@ def _print_from_the_cell(error: BaseException, path: Path) -> None:
     traceback.print_exception(type(error), error, frames)
 
 
-def main(path: Path, marker: Path) -> int:
+def main(path: Path, marker: Path, kernels_machine: str) -> int:
+    # Only here is it known whether `devsafe check` found real GPUs, which the reader's mask is about.
+    if os.environ.get(VARIABLE, "") != kernels_machine:
+        masks.remove(os.environ)
     try:
         _execute(path)
     except SystemExit as request:
         if request.code:
             raise
-    except KeyboardInterrupt as error:
-        _print_from_the_cell(error, path)
+    except KeyboardInterrupt:
         return 130
     except Exception as error:
         _print_from_the_cell(error, path)
@@ -48,4 +55,4 @@ def main(path: Path, marker: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(Path, sys.argv[1:])))
+    sys.exit(main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]))

@@ -1,7 +1,8 @@
 """Which physical GPUs a process sees, by each vendor's rule."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
+from pathlib import Path
 
 from devsafe.sim.model.machine import Spec
 
@@ -12,6 +13,18 @@ def visible_cards(spec: Spec, env: Mapping[str, str]) -> list[int]:
     if spec.backend == "npu" and "ASCEND_RT_VISIBLE_DEVICES" in env:
         return _ascend(spec, env["ASCEND_RT_VISIBLE_DEVICES"])
     return list(range(spec.devices))
+
+
+def remove(env: MutableMapping[str, str], *, only_inherited: bool = False) -> None:
+    """Take every vendor's mask out of `env`, or only those that this process was started with."""
+    for name, value in list(env.items()):
+        is_mask = re.fullmatch(r"[A-Z]+(_RT)?_VISIBLE_DEVICES", name)
+        if is_mask and (not only_inherited or _was_started_with(name, value)):
+            del env[name]
+
+
+def _was_started_with(name: str, value: str) -> bool:
+    return f"{name}={value}".encode() in Path("/proc/self/environ").read_bytes().split(b"\0")
 
 
 def _nvidia(spec: Spec, mask: str) -> list[int]:

@@ -9,8 +9,8 @@ from matplotlib.patches import Patch
 from casebook.figures import BUG, FIX, REFERENCE, box, canvas, figure
 
 _MOST_SAMPLES = 8
-_ON_CARD, _STRAY, _KEPT, _NO_TENSOR = "on the GPU", "left on the host", "meant for the host", "not a tensor"
-_COLOURS = {_ON_CARD: FIX, _STRAY: BUG, _KEPT: REFERENCE, _NO_TENSOR: "#dddddd"}
+_ON_GPU, _STRAY, _KEPT, _NO_TENSOR = "on the GPU", "left on the host", "meant for the host", "not a tensor"
+_COLOURS = {_ON_GPU: FIX, _STRAY: BUG, _KEPT: REFERENCE, _NO_TENSOR: "#dddddd"}
 
 
 def _leaf(entry: Any, belongs_on_host: bool) -> tuple[str, str]:
@@ -18,7 +18,7 @@ def _leaf(entry: Any, belongs_on_host: bool) -> tuple[str, str]:
     if not torch.is_tensor(entry):
         return type(entry).__name__, _NO_TENSOR
     if not entry.is_cpu:
-        return str(entry.device), _ON_CARD
+        return str(entry.device), _ON_GPU
     if belongs_on_host:
         return "cpu", _KEPT
     return "cpu", _STRAY

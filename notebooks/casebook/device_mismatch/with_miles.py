@@ -1,7 +1,6 @@
 """Makes this process a miles actor: one rank, with no parallelism, and a Ray to fetch batches from."""
 
 import contextlib
-import functools
 import logging
 import os
 import sys
@@ -42,19 +41,20 @@ ARGS = Namespace(
 )
 
 
-@functools.cache
 def start() -> None:
     """After this, miles and ray can be imported. Ray ends with the process."""
     sys.path += [str(lab.release_folder(release)) for release in (RELEASE, "httpx==0.28.1")]
-    os.environ.update(OFFLINE | _CLUSTER.start())
+    with _CLUSTER.running() as variables:
+        os.environ.update(OFFLINE | variables)
     # Requests for ipywidgets, Ray's address, and the routing tables, which nothing here writes to.
     warnings.filterwarnings("ignore", "IProgress not found|The given NumPy array is not writable")
     for name in ("ray.widgets.util", "ray._private.worker"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    _JOB.enter_context(join_ray())
-
+    import ray
     from miles.backends.training_utils import parallel
 
+    if not ray.is_initialized():
+        _JOB.enter_context(join_ray())
     alone = parallel.GroupInfo(rank=0, size=1, group=None)
     parallel.set_parallel_state(parallel.ParallelState(*[alone] * 7))
     torch.compiler.set_stance("force_eager")  # Compiling miles' helpers takes longer than the whole notebook.

@@ -24,7 +24,7 @@ def timeline(title: str, panels: Mapping[str, Sequence[tuple[int, float]]], note
 
 
 def _reply(ax: Any, left: float, computed: int, read: float) -> None:
-    card, buffer, program = _LANES.values()
+    gpu, buffer, program = _LANES.values()
     colour, read_at, wait_at, lands = FIX, left + 2.45, left + 1.45, left + 1.8
     before = "an old value"
     if read != computed:
@@ -33,10 +33,10 @@ def _reply(ax: Any, left: float, computed: int, read: float) -> None:
     box(ax, left + 0.45, program, "start\ncopy", REFERENCE, (0.8, 0.7), fontsize=8)
     box(ax, wait_at, program, "wait", REFERENCE, (0.8, 0.7), fontsize=8)
     box(ax, read_at, program, f"read\n{read:g}", colour, (0.8, 0.7), fontsize=8, fontweight="bold")
-    _span(ax, left + 0.45, lands, card, f"copying {computed}", OTHER)
+    _span(ax, left + 0.45, lands, gpu, f"copying {computed}", OTHER)
     _span(ax, left, lands, buffer, before, REFERENCE)
     _span(ax, lands, left + 3, buffer, str(computed), FIX)
-    arrow(ax, (lands, card + 0.25), (lands, buffer - 0.25), OTHER)
+    arrow(ax, (lands, gpu + 0.25), (lands, buffer - 0.25), OTHER)
     arrow(ax, (read_at, buffer + 0.25), (read_at, program - 0.35), colour)
 
 

@@ -15,7 +15,7 @@ def ranks_on_gpus(
     title: str, panels: Mapping[str, pd.DataFrame], gpu_mib: float, *, colour: str, note: str
 ) -> None:
     """A panel for each of two tables of `load_on_every_rank`. A rank that stayed on its GPU has `colour`."""
-    axes = figure(title, columns=len(panels), note=note, figsize=(10.4, 4.2))
+    axes = figure(title, columns=len(panels), note=note, figsize=(11.2, 4.2))
     for ax, (name, ranks) in zip(axes, panels.items(), strict=True):
         canvas(ax, len(ranks), 4.1)
         ax.set_title(name)

@@ -89,7 +89,7 @@ def load_on_every_rank(folder: str, layers: int, loaders: Mapping[str, Loader]) 
     """All ranks load at once, with each loader in turn. Gives a row for each loader and rank."""
     import ray
 
-    actor = ray.remote(Rank).options(**ray_jobs.one_card("cuda"))
+    actor = ray.remote(Rank).options(**ray_jobs.one_gpu("cuda"))
     ranks, rows = [actor.remote(folder, layers) for _ in range(RANKS)], []
     for name, loader in loaders.items():
         experiments.progress(f"{RANKS} ranks: {name}")

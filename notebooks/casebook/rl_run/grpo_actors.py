@@ -30,7 +30,7 @@ class Host:
         self.guests: dict[str, Any] = {}
         self.check = contextlib.ExitStack()
 
-    def card(self) -> str:
+    def gpu(self) -> str:
         import ray
 
         ids = ray.get_runtime_context().get_accelerator_ids()

@@ -44,6 +44,6 @@ def _draw_run(column: Any, outcome: Outcome, label: str, colour: str, line: str)
         stop = f"{label}: error\nin step {len(outcome.history) + 1}"
         column[0].text(0.97, 0.17, stop, color=colour, ha="right", va="center", transform=column[0].transAxes)
     shift = -0.2 if label == "naive" else 0.2
-    for card, nbytes in enumerate(outcome.startup_bytes):
-        column[3].bar(card + shift, nbytes / 1024, width=0.4, color=colour)
+    for gpu, nbytes in enumerate(outcome.startup_bytes):
+        column[3].bar(gpu + shift, nbytes / 1024, width=0.4, color=colour)
     column[3].set(xlabel="GPU", xticks=range(4), xlim=(-0.6, 3.6))

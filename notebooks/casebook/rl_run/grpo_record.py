@@ -37,7 +37,7 @@ if __name__ == "__main__":
         "versions": results.versions("ray", "tensordict", "transformers"),
         "tables": {
             "steps": [{name: value for name, value in row.items() if name != "seconds"} for row in steps],
-            "GPUs": [{"peak_bytes": card.peak_bytes} for card in sim.stats()],
+            "GPUs": [{"peak_bytes": gpu.peak_bytes} for gpu in sim.stats()],
         },
     }
     Path(target).write_text(json.dumps(result, indent=1) + "\n")

@@ -13,7 +13,7 @@ from ray.exceptions import RayTaskError
 
 import grpo
 from casebook.experiments import progress
-from casebook.ray_jobs import one_card
+from casebook.ray_jobs import one_gpu
 from casebook.rl_run.grpo_actors import Guest, Host
 from devsafe import sim
 from devsafe.sanitizer import current_check, sanitize
@@ -46,7 +46,7 @@ def symptom(outcome: Outcome, reference: History) -> str:
         reward, expected = outcome.history[-1]["reward"], reference[-1]["reward"]
         return f"it left the reference with no error, and its last reward is {reward:.2f} for {expected:.2f}"
     if len(set(outcome.startup_bytes)) > 1:
-        return f"it followed the reference, but GPU 0 took {_share_of_card_0(outcome):.0%} of the memory"
+        return f"it followed the reference, but GPU 0 took {_share_of_gpu_0(outcome):.0%} of the memory"
     return ""
 
 
@@ -61,7 +61,7 @@ def follows(history: History, reference: History) -> bool:
     return True
 
 
-def _share_of_card_0(outcome: Outcome) -> float:
+def _share_of_gpu_0(outcome: Outcome) -> float:
     return outcome.startup_bytes[0] / sum(outcome.startup_bytes)
 
 
@@ -73,15 +73,15 @@ def summary(outcome: Outcome) -> dict[str, Any]:
         row["peak gradient norm"] = max(step["grad_norm"] for step in outcome.history)
         row["peak KL"] = max(step["kl"] for step in outcome.history)
     if outcome.startup_bytes:
-        row["GPU 0's share"] = _share_of_card_0(outcome)
+        row["GPU 0's share"] = _share_of_gpu_0(outcome)
     return row | {"sanitizer": ", ".join(sorted(outcome.rules)) or "nothing"}
 
 
 def run_scripts(job: Job, backend: str, paths: dict[str, str]) -> dict[str, Outcome]:
     """Train with each script, and again briefly under the sanitizer."""
     progress("Starting an actor on each GPU.")
-    actors = [ray.remote(Host).options(**one_card(backend)).remote() for _ in sim.stats()]
-    hosts = sorted(actors, key=lambda host: ray.get(host.card.remote()))
+    actors = [ray.remote(Host).options(**one_gpu(backend)).remote() for _ in sim.stats()]
+    hosts = sorted(actors, key=lambda host: ray.get(host.gpu.remote()))
     outcomes = {name: _train(hosts, job, path, job.steps) for name, path in paths.items()}
     for name, path in paths.items():
         outcomes[name].rules, outcomes[name].report = _check(hosts, job, path)
@@ -94,7 +94,7 @@ def _start(hosts: list[Any], job: Job, path: str, steps: int) -> tuple[Iterator[
     built += [host.build.remote(path, "Rollout", job.checkpoint) for host in hosts[1:]]
     peaks: Counter[str] = sum(ray.get(built), Counter())
     trainer, *rollouts = (Guest(host, path) for host in hosts)
-    return grpo.train(trainer, rollouts, steps), [peaks[card.uuid] for card in sim.stats()]
+    return grpo.train(trainer, rollouts, steps), [peaks[gpu.uuid] for gpu in sim.stats()]
 
 
 def _clear(hosts: list[Any]) -> None:
@@ -130,6 +130,6 @@ def _check(hosts: list[Any], job: Job, path: str) -> tuple[set[str], str]:
 
 def _traffic() -> Counter[str]:
     total: Counter[str] = Counter()
-    for card in sim.stats():
-        total.update({kind: getattr(card, kind) for kind in TRAFFIC})
+    for gpu in sim.stats():
+        total.update({kind: getattr(gpu, kind) for kind in TRAFFIC})
     return total

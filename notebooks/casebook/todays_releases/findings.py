@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.metadata
-import json
 import logging
 import shutil
 import sys
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 
 from IPython.display import Markdown, display
 
-from casebook import experiments, machines, printing
+from casebook import experiments, machines, printing, records
 from casebook.folders import DATA
 from casebook.verdicts import expect, verdict
 from devsafe.sanitizer import Report, sanitize
@@ -27,13 +26,6 @@ _NEEDS = {
     "verl": ["tensordict==0.10.0", "omegaconf==2.4.0", "peft==0.22.0", "accelerate==1.16.0"],
 }
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "TQDM_DISABLE": "1"}
-
-
-def catalogue() -> dict[str, dict[str, Any]]:
-    """The entries of data/cases.json that have a script, by name."""
-    cases = json.loads((DATA / "cases.json").read_text())
-    releases = [release for entry in cases["cases"] + cases["findings"] for release in entry["releases"]]
-    return {release["name"]: release for release in releases if "name" in release}
 
 
 def stand_ins(package: str, version: str) -> list[str]:
@@ -71,10 +63,10 @@ class Bench:
 
     def judge(self, name: str, env: Mapping[str, str] = {}) -> None:
         """Show the script, its values and the sanitizer's report, and give a verdict."""
-        finding = catalogue()[name]
+        finding = records.catalogue()[name]
         script, package = DATA / finding["script"], finding["package"]
         version, machine = self.releases[package], self.machine
-        if machine.cards < finding["gpus"]:
+        if machine.gpus < finding["gpus"]:
             machine = machines.choose("--devices 2")
         _show(script)
         # It runs from a copy: the sanitizer would take a script inside an installed devsafe for devsafe's code.
@@ -95,6 +87,7 @@ class Bench:
         evidence = f"{package} {version} gave the {'wrong' if struck else 'right'} result ({machine.label})."
         # Nothing is known of a release that the catalogue does not list.
         verdict(struck, evidence, expected=machine.expects(True) if version in finding["checked"] else None)
+        print(records.confirmation(name))
         self.rows[name] = {
             "release": f"{package} {version}",
             "script": script.name,
@@ -103,6 +96,7 @@ class Bench:
             "sanitizer": ", ".join(sorted(trial.report.rules)) or "silent",
             "control passes": control_passes,
             "machine": machine.label,
+            "confirmed on hardware": finding["confirmed_on_hardware"],
         }
 
 

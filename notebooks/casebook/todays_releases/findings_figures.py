@@ -7,21 +7,21 @@ from casebook.figures import BUG, FIX, OTHER, REFERENCE, UPSTREAM, arrow, box, c
 
 def three_slips() -> None:
     """The mechanisms that recur."""
-    card, stream, name = figure(
-        "Three slips account for all but two of the findings", columns=3, figsize=(11.5, 3.3)
+    gpu, stream, name = figure(
+        "Three kinds of mistake account for all but two of the findings", columns=3, figsize=(11.5, 3.3)
     )
-    for ax in card, stream, name:
+    for ax in gpu, stream, name:
         canvas(ax, 4, 3)
 
-    card.set_title("A. The host does not wait for the right GPU")
-    box(card, 1, 0.5, "GPU 0, current:\nidle", REFERENCE, (1.7, 0.8))
-    box(card, 3, 0.5, "GPU 1:\nstill copying", OTHER, (1.7, 0.8))
-    box(card, 1, 2.4, "synchronize()\nreturns at once", REFERENCE, (1.7, 0.8))
-    box(card, 3, 2.4, "the host reads\nan old buffer", BUG, (1.7, 0.8))
-    arrow(card, (1, 2), (1, 0.9), REFERENCE)
-    arrow(card, (1.85, 2.4), (2.15, 2.4), REFERENCE)
-    arrow(card, (3, 0.9), (3, 2), BUG, linestyle=":")
-    card.text(3.1, 1.45, "too late", color=BUG, va="center")
+    gpu.set_title("A. The host does not wait for the right GPU")
+    box(gpu, 1, 0.5, "GPU 0, current:\nidle", REFERENCE, (1.7, 0.8))
+    box(gpu, 3, 0.5, "GPU 1:\nstill copying", OTHER, (1.7, 0.8))
+    box(gpu, 1, 2.4, "synchronize()\nreturns at once", REFERENCE, (1.7, 0.8))
+    box(gpu, 3, 2.4, "the host reads\nan old buffer", BUG, (1.7, 0.8))
+    arrow(gpu, (1, 2), (1, 0.9), REFERENCE)
+    arrow(gpu, (1.85, 2.4), (2.15, 2.4), REFERENCE)
+    arrow(gpu, (3, 0.9), (3, 2), BUG, linestyle=":")
+    gpu.text(3.1, 1.45, "too late", color=BUG, va="center")
 
     stream.set_title("B. One stream does not wait for another")
     box(stream, 1.7, 0.5, "one stream:\nstill writing a tensor", OTHER, (2.8, 0.8))

@@ -4,13 +4,13 @@ import os
 import sys
 from pathlib import Path
 
-from casebook.folders import EXAMPLES
+from casebook.folders import examples
 from casebook.forked_workers import forked_workers
 from casebook.local_ray import join_ray
 
 
 def verl_trainer(folder: Path, settings: list[str]) -> list[dict[str, float]]:
-    sys.path += [str(EXAMPLES), str(folder)]
+    sys.path += [str(examples()), str(folder)]
     import verl_grpo
 
     env = verl_grpo.environment(folder)

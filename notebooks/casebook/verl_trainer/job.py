@@ -7,19 +7,18 @@ from typing import Any, NamedTuple
 import pandas as pd
 from safetensors.torch import load_file
 
-from casebook import experiments
-from casebook.folders import EXAMPLES
-from casebook.ray_jobs import Cluster
+from casebook import experiments, ray_jobs
+from casebook.folders import examples
 from casebook.verl_trainer.driver import verl_trainer
 
 # What verl needs beside the notebooks' own packages.
-PACKAGES = (EXAMPLES / "verl_requirements.txt").read_text().split()
+PACKAGES = (examples() / "verl_requirements.txt").read_text().split()
 METRICS = {
     "critic/score/mean": "reward",
     "actor/grad_norm": "gradient norm",
     "training/rollout_probs_diff_max": "gap to the CPU",
 }
-cluster = Cluster(gpus=2, npus=0, cpus=32)
+cluster = ray_jobs.cluster(gpus=2, npus=0, cpus=32)
 
 
 class Job(NamedTuple):
@@ -35,7 +34,7 @@ def releases(verl: str) -> list[str]:
 
 def train(verl: str, settings: list[str], *, late: float, plugin: str = "") -> Job:
     """`plugin` is the text of a module that every process runs as it imports verl."""
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, cluster.running() as variables:
         folder = Path(name)
         (folder / "verl_plugin.py").write_text(plugin)
         rows, report = experiments.run(
@@ -45,7 +44,7 @@ def train(verl: str, settings: list[str], *, late: float, plugin: str = "") -> J
             machine=f"--devices 2 --late {late}",
             releases=releases(verl),
             sanitized=True,
-            env=experiments.OFFLINE | cluster.start(),
+            env=experiments.OFFLINE | variables,
             timeout=1800,
         )
         if rows is None:

@@ -4,7 +4,7 @@ import textwrap
 from typing import Any
 
 from casebook.figures import BUG, FIX, REFERENCE, arrow, box, canvas, figure
-from casebook.wrong_card.masked_pairs import CARDS, cards_in
+from casebook.wrong_card.masked_pairs import GPUS, gpus_in
 
 _FAINT = "#bbbbbb"
 _TITLES = {
@@ -20,16 +20,16 @@ def draw_masks(seen: dict[str, Any]) -> None:
     """Each process's names for the GPUs, and where the tensor of one hand_over went."""
     note = "Simulated. A line joins a process's name for a GPU to that GPU."
     ax = figure(_TITLES[seen["outcome"]], note=note, figsize=(9, 3.8))
-    canvas(ax, CARDS + 1.6, 5.3)
+    canvas(ax, GPUS + 1.6, 5.3)
     colour = FIX if seen["outcome"] in ("right", "refused") else BUG
     ax.text(0, 2.5, "physical GPUs", va="center")
-    for card in range(CARDS):
-        text, edge = f"GPU {card}", _FAINT
-        if card == seen["sent from GPU"]:
+    for gpu in range(GPUS):
+        text, edge = f"GPU {gpu}", _FAINT
+        if gpu == seen["sent from GPU"]:
             text, edge = f"{text}\nholds the bytes", REFERENCE
-        if card == seen.get("tensor * 2 is on GPU"):
+        if gpu == seen.get("tensor * 2 is on GPU"):
             text, edge = f"{text}\ngets tensor * 2", colour
-        box(ax, card + 2, 2.5, text, edge, (0.85, 1.1))
+        box(ax, gpu + 2, 2.5, text, edge, (0.85, 1.1))
     _draw_names(ax, "sender", seen["sender's mask"], seen["sent as"], REFERENCE, y=0.5)
     _draw_names(ax, "receiver", seen["receiver's mask"], seen.get("received as"), colour, y=4.5)
     if "error" in seen:
@@ -38,13 +38,13 @@ def draw_masks(seen: dict[str, Any]) -> None:
 
 def _draw_names(ax: Any, role: str, mask: str, label: str | None, colour: str, y: float) -> None:
     ax.text(0, y, f"{role}\nCUDA_VISIBLE_DEVICES={mask}", va="center", fontsize=9)
-    towards_cards = 1 if role == "sender" else -1
-    for index, card in enumerate(cards_in(mask)):
+    towards_gpus = 1 if role == "sender" else -1
+    for index, gpu in enumerate(gpus_in(mask)):
         text, edge = f"cuda:{index}", _FAINT
         if text == label:
             text, edge = f"{text}\nthe tensor's label", colour
         box(ax, index + 2, y, text, edge, (0.85, 0.8))
-        arrow(ax, (index + 2, y + 0.4 * towards_cards), (card + 2, 2.5 - 0.55 * towards_cards), edge)
+        arrow(ax, (index + 2, y + 0.4 * towards_gpus), (gpu + 2, 2.5 - 0.55 * towards_gpus), edge)
 
 
 def draw_grid(ax: Any, rows: list[dict[str, Any]]) -> None:

@@ -19,18 +19,15 @@ from devsafe.sim import card_of, stats
 Send = Callable[[Connection, Tensor], None]
 Receive = Callable[[Connection], Tensor]
 
-CARDS = 4
-EVERY_CARD = "0,1,2,3"
+GPUS = 4
+EVERY_GPU = "0,1,2,3"
 VALUES = [1.0, 2.0, 3.0]
 MIB = 2**20
 
 
-def cards_in(mask: str) -> list[int]:
+def gpus_in(mask: str) -> list[int]:
     """The physical GPUs that a process with this mask calls cuda:0, cuda:1 and so on."""
-    entries = mask.split(",")
-    if not set(entries) <= set(EVERY_CARD.split(",")) or len(set(entries)) < len(entries):
-        raise ValueError(f'The mask is {mask!r}. List some of the GPUs 0 to 3, each once, such as "2,3".')
-    return [int(entry) for entry in entries]
+    return [int(entry) for entry in mask.split(",")]
 
 
 def _in_processes(*jobs: tuple[str, Callable[[], Any]]) -> list[Any]:
@@ -121,11 +118,11 @@ def hand_over_each(send: Send, receive: Receive, pairs: list[tuple[str, str]]) -
 
 def feed_an_engine(send: Send, receive: Receive, serve: Callable[..., Any], shard_mib: int) -> dict[str, Any]:
     """A trainer on each GPU sends a shard to one engine that sees all. Gives any error, and each GPU's counts."""
-    pipes = [Pipe() for _ in range(CARDS)]
+    pipes = [Pipe() for _ in range(GPUS)]
     shard = torch.ones(shard_mib * MIB, dtype=torch.uint8)
-    trainers = [(str(card), partial(_sender, pipes[card][0], send, shard)) for card in range(CARDS)]
+    trainers = [(str(gpu), partial(_sender, pipes[gpu][0], send, shard)) for gpu in range(GPUS)]
     engine = partial(_engine, [theirs for _, theirs in pipes], receive, serve)
-    error = _in_processes(*trainers, (EVERY_CARD, engine))[-1]
+    error = _in_processes(*trainers, (EVERY_GPU, engine))[-1]
     return {"error": error, "GPUs": stats()}
 
 

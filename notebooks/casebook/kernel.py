@@ -1,0 +1,67 @@
+"""What importing casebook changes in a Jupyter kernel: Stop is quiet and safe, and lines keep their numbers."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from types import FrameType
+from typing import Any
+
+from devsafe import lab
+
+# Cut short, these cannot be run again in the same process: half of torch is not importable a second time.
+_UNINTERRUPTIBLE = {"importlib._bootstrap", "devsafe.sim.adapter", "ray._private.worker"}
+
+
+class SetupError(Exception):
+    """Something that the reader has to change. It is shown as one line."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
+
+
+def shell() -> Any:
+    """IPython's shell in a notebook. None in an experiment, which is spared the import."""
+    if "IPython" not in sys.modules:
+        return None
+    return sys.modules["IPython"].get_ipython()
+
+
+def set_up() -> None:
+    if hasattr(shell(), "kernel"):
+        shell().input_transformers_cleanup.insert(0, _keep_leading_blank_lines)
+        shell().events.register("pre_run_cell", _handle_stop)  # The kernel resets the handler for each cell.
+        _handle_stop()
+
+
+def _keep_leading_blank_lines(lines: list[str]) -> list[str]:
+    """IPython drops them, and a finding would then cite another line than the reader sees."""
+    for blank, line in enumerate(lines):
+        if line.startswith(("%", " ")) and line.strip():  # IPython needs a magic or an indent to come first.
+            break
+        if line.strip():
+            return ["#\n"] * blank + lines[blank:]
+    return lines
+
+
+def _handle_stop(cell: object = None) -> None:
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, _stop)
+
+
+def _stop(number: int, frame: FrameType | None) -> None:
+    if _can_stop(frame):
+        raise lab.Stopped
+    threading.Timer(0.05, os.kill, [os.getpid(), number]).start()
+
+
+def _can_stop(innermost: FrameType | None) -> bool:
+    for frame, _ in traceback.walk_stack(innermost):
+        module = frame.f_globals.get("__name__")
+        if module in _UNINTERRUPTIBLE:
+            return False
+        # The first is how IPython runs a cell. The second compiles, for half a minute, before it changes anything.
+        if frame.f_code.co_name == "run_code" or module == "devsafe.sim.build":
+            return True
+    return False

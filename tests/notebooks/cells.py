@@ -1,0 +1,37 @@
+"""The source of the notebooks' cells, as a reader would edit it."""
+
+import nbformat
+
+from tests.processes import ROOT
+
+NUMBERS = sorted(path.name[:2] for path in ROOT.glob("notebooks/*.ipynb"))
+
+
+def read(number):
+    """A notebook's code cells."""
+    (path,) = ROOT.glob(f"notebooks/{number}_*.ipynb")
+    return [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+
+
+def has_tag(cell, tag):
+    return tag in cell.metadata.get("tags", [])
+
+
+def faulty(number, edits=()):
+    (source,) = (cell.source for cell in read(number) if has_tag(cell, "faulty"))
+    for old, new in dict(edits).items():
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    return source
+
+
+def opening(number, parameters=""):
+    """The code that comes before the faulty cell, with `parameters` set where papermill would set them."""
+    sources = []
+    for cell in read(number):
+        if has_tag(cell, "faulty"):
+            break
+        sources.append(cell.source)
+        if has_tag(cell, "parameters"):
+            sources.append(parameters)
+    return "\n".join(sources)
