@@ -100,10 +100,12 @@ def kernel(cwd, sim=None, *, fresh=False, **variables):
         if sim is not None:
             command = [sys.executable, "-m", "devsafe", "sim", *sim.split(), "--", *command]
         manager.kernel_spec.argv = command
-        # The cells' programs get PYTHONUNBUFFERED, and can be forks of the same process only if the kernel has it.
+        # The cells' programs can be forks of the kernel's server only if they have the kernel's PYTHON variables.
         ours = {"PYTHONPATH": str(ROOT / "notebooks"), "IPYTHONDIR": sockets, "PYTHONUNBUFFERED": "1"}
+        env = environment(**ours | variables)
+        env.pop("PYTHONDONTWRITEBYTECODE", None)
         with contextlib.nullcontext() if fresh else fork_server.serving():
-            manager.start_kernel(cwd=cwd, env=environment(**ours | variables))
+            manager.start_kernel(cwd=cwd, env=env)
         client = manager.client()
         client.start_channels()
         try:
