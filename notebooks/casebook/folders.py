@@ -1,9 +1,9 @@
 """Where the notebooks read and write, in a checkout, in an installed wheel, or in a copy of either."""
 
 import os
+from importlib import resources
 from pathlib import Path
 
-import devsafe
 from casebook.kernel import SetupError
 
 NOTEBOOKS = Path(__file__).resolve().parent.parent
@@ -25,7 +25,7 @@ def _find(name: str, file: str, *homes: Path) -> Path:
 
 def examples() -> Path:
     """Only notebook 08 needs these, so a copy without them uses the installed ones."""
-    package = Path(devsafe.__file__).parent
+    package = Path(str(resources.files("devsafe")))
     return _find("examples", "verl_grpo.py", NOTEBOOKS.parent, package, package.parent)
 
 
