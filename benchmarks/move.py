@@ -123,7 +123,7 @@ def main() -> None:
         name, command = f"move_{device.type}", f"python -m benchmarks.move --device {options.device}"
         rows = compare("upload", peers, CPU, device, {"accelerate": 3})
         rows += compare("download", peers, device, CPU, {})
-        rows += compare("no-op on the GPU", peers, device, device, {"accelerate": 2})
+        rows += compare("already on the GPU", peers, device, device, {"accelerate": 2})
     simulated = "devsafe.sim" in sys.modules
     if simulated:
         print("The device is simulated, so these are not a device's times.")
