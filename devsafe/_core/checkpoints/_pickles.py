@@ -1,15 +1,15 @@
 """Reads what torch.save wrote, running no more of it than `weights_only=True` allows."""
 
 import io
-import pickle
 from collections import defaultdict
 from typing import Any, BinaryIO
 
 import torch
 
 from devsafe._core._backend import HOST
-from devsafe._core._errors import CheckpointError
-from devsafe._core.batches._move import move
+from devsafe._core._errors import CheckpointError, DevsafeError
+from devsafe._core.batches._rebuild import mark_leaving, rebuild
+from devsafe._core.batches._walk import Walk
 from devsafe._core.checkpoints._files import File, select
 from devsafe._core.checkpoints._request import Request
 
@@ -58,55 +58,27 @@ def unpickle(stream: BinaryIO, file: File, device: torch.device) -> Any:
 def _place(contents: Any, file: File, request: Request) -> Any:
     """`contents` as torch.load would have put it on the device, but for what `skip` leaves on the host.
 
-    `move` knows what `skip` means in any container, but `.to` unties views and turns Parameters into results of
-    autograd. So it moves only empty markers, whose lengths number the tensors. Those are saved and loaded once more.
+    `.to` would untie views and turn Parameters into results of autograd, so the tensors are saved and loaded again.
     """
-    frame, originals = _take_apart(contents)
-    # With nothing to skip they start on the device, since `move` refuses to move some objects, such as modules.
-    start = HOST if request.skip.names else request.device
-    markers = [torch.empty(number, 0, device=start) for number in range(len(originals))]
-    frame, markers = _take_apart(move(_put_together(frame, markers), request.device, skip=request.skip.names))
-    tensors = {at: originals[len(marker)] for at, marker in enumerate(markers)}
+
+    def reloaded(value: Any) -> Any:
+        saved = io.BytesIO()
+        torch.save(value, saved)
+        saved.seek(0)
+        return unpickle(saved, file, request.device)
+
+    walk = Walk(contents, request.skip)
+    tensors = {id(tensor): tensor for tensor in walk.found}
+    try:
+        mark_leaving(walk, tensors)
+    except DevsafeError:  # Some are in an object that only pickle can copy, such as a module.
+        if request.skip.names:
+            raise
+        return reloaded(contents)
     # One storage at a time keeps its views tied, and spares the host a second copy of the file.
     groups: Any = defaultdict(dict)
-    for at, tensor in tensors.items():
-        if not markers[at].is_cpu:
-            groups[tensor.untyped_storage() if tensor.layout == torch.strided else None][at] = tensor
+    for key, tensor in tensors.items():
+        groups[tensor.untyped_storage() if tensor.layout == torch.strided else None][key] = tensor
     for group in groups.values():
-        saved = io.BytesIO()
-        torch.save(group, saved)
-        saved.seek(0)
-        tensors |= unpickle(saved, file, request.device)
-    return _put_together(frame, tensors)
-
-
-class _TensorsApart(pickle.Pickler):
-    tensors: list[torch.Tensor]
-
-    def persistent_id(self, value: Any) -> int | None:
-        if not isinstance(value, torch.Tensor):
-            return None
-        self.tensors.append(value)
-        return len(self.tensors) - 1
-
-
-class _TensorsBack(pickle.Unpickler):
-    tensors: Any  # by position
-
-    def persistent_load(self, position: int) -> torch.Tensor:
-        return self.tensors[position]
-
-
-def _take_apart(value: Any) -> tuple[bytes, list[torch.Tensor]]:
-    """A pickle of all but the tensors, and the tensors."""
-    frame = io.BytesIO()
-    pickler = _TensorsApart(frame)
-    pickler.tensors = []
-    pickler.dump(value)
-    return frame.getvalue(), pickler.tensors
-
-
-def _put_together(frame: bytes, tensors: Any) -> Any:
-    unpickler = _TensorsBack(io.BytesIO(frame))
-    unpickler.tensors = tensors
-    return unpickler.load()
+        tensors |= reloaded(group)
+    return rebuild(walk, tensors, request.device)[0]
