@@ -7,6 +7,7 @@ import torch
 
 from devsafe._core import _backend
 from devsafe._core._errors import DeviceResolutionError
+from devsafe._core.placement import _hardware, _masks
 
 
 class SendersCard(NamedTuple):
@@ -50,5 +51,4 @@ class SendersCard(NamedTuple):
 
 
 def _mask() -> str:
-    names = sorted(name for name in os.environ if name.endswith(("_VISIBLE_DEVICES", "_AFFINITY_MASK")))
-    return " ".join(f"{name}={os.environ[name]}" for name in names) or "no visibility mask"
+    return _masks.describe(_hardware.backend(), os.environ)

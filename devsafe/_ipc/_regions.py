@@ -259,18 +259,9 @@ def is_owned(name: str, *, remove_dead: bool = False) -> bool:
         return False
 
 
-def _owners(stem: str) -> list[str]:
-    return [name for name in paths(path_of(stem)) if name == _owner(name)]
-
-
-def find(stem: str) -> list[str]:
-    """The names of the regions that living owners created with `stem`."""
-    return [name for name in _owners(stem) if is_owned(name)]
-
-
-def orphans() -> list[str]:
-    """The names of the regions that this user's dead owners left."""
-    return [name for name in _owners("") if not is_owned(name)]
+def find(stem: str, *, alive: bool = True) -> list[str]:
+    """The names of the regions that were created with `stem`, and whose owners are alive, or else dead."""
+    return [name for name in paths(path_of(stem)) if name == _owner(name) and is_owned(name) == alive]
 
 
 def sweep(stem: str = "") -> None:

@@ -24,6 +24,7 @@ import secrets
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -92,15 +93,20 @@ def _remove_unclaimed(stem: str, seconds: float) -> None:
                 os.unlink(path)
 
 
-def create(nbytes: int) -> tuple[str, torch.Tensor]:
-    """A new parcel file: its name and its bytes."""
+@contextlib.contextmanager
+def new_file(nbytes: int) -> Iterator[tuple[str, torch.Tensor]]:
+    """A new parcel file's name and bytes. It is removed if the block fails."""
     # A few each time, so that memory stays flat in a fast loop and the cost does not grow with the backlog.
     for _ in range(4):
         with contextlib.suppress(KeyError):
             collect(_dropped.popitem(last=False)[0])
     part = _own_region().create_part(str(next(_numbers)), nbytes)
     part.close()
-    return part.name, part.bytes
+    try:
+        yield part.name, part.bytes
+    except BaseException:
+        release(part.name)
+        raise
 
 
 def can_keep_mapping() -> bool:

@@ -99,7 +99,7 @@ class Mapped(Payload):
     @classmethod
     def pack(cls, label: Label, write: Write) -> "Mapped":
         keep_mapping = _tickets.can_keep_mapping()
-        with _new_file(sum(label["sizes"])) as (name, memory):
+        with _tickets.new_file(sum(label["sizes"])) as (name, memory):
             write(list(memory.split(label["sizes"])))
             return cls(_tickets.attach(name, len(memory), keep_mapping), name)
 
@@ -132,7 +132,7 @@ class Handles(Payload):
 
     @classmethod
     def pack(cls, label: Label, write: Write) -> "Handles":
-        with _new_file(label["sizes"][0]) as (name, host):
+        with _tickets.new_file(label["sizes"][0]) as (name, host):
             buffers, handles = [host], []
             for card, nbytes in zip(label["cards"][1:], label["sizes"][1:], strict=True):
                 buffer, handle = _no_bytes(), None
@@ -202,16 +202,6 @@ def arrive(wire: Wire, label: Label) -> Payload:
     finally:
         for claim in claims:
             _tickets.release(claim)
-
-
-@contextlib.contextmanager
-def _new_file(nbytes: int) -> Iterator[tuple[str, Tensor]]:
-    name, memory = _tickets.create(nbytes)
-    try:
-        yield name, memory
-    except BaseException:
-        _tickets.release(name)
-        raise
 
 
 def _no_bytes() -> Tensor:

@@ -9,6 +9,7 @@ import copyreg
 import io
 import pickle
 import types
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -34,12 +35,12 @@ class Snapshot(pickle.Pickler):
         file = io.BytesIO()
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._obj = obj
-        self.devices = [HOST]
         self.code: list[Any] = []  # classes and functions that a receiver cannot import
-        self._layouts = [Layout()]
+        self._layouts = {HOST: Layout()}  # one for each buffer
         self._tensors: list[Tensor] = []
-        self._places: list[tuple[int, Extent]] = []  # each tensor's buffer, and where it lies in that
+        self._places: list[tuple] = []  # each tensor's, as it is stored
         self._numbers: dict[Hashable, int] = {}  # each tensor's position in those lists
+        self._routes: dict[int, list[Route]] = defaultdict(list)  # by buffer
         # Pickling may read any memory, such as an array over a download that has not landed.
         _wait_for_writers()
         try:
@@ -47,13 +48,10 @@ class Snapshot(pickle.Pickler):
                 self.dump(obj)
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise DevsafeError(f"share() sends what pickle can send, and pickle refuses: {error}") from error
-        places = [
-            (buffer, start // dtype.itemsize, dtype, tuple(shape), stride)
-            for buffer, (dtype, shape, stride, start) in self._places
-        ]
-        self._tail = pickle.dumps(places) + file.getvalue()
+        self._tail = pickle.dumps(self._places) + file.getvalue()
         self.tail_bytes = len(self._tail)
-        self.sizes = [aligned(layout.nbytes) for layout in self._layouts]
+        self.devices = list(self._layouts)
+        self.sizes = [aligned(layout.nbytes) for layout in self._layouts.values()]
         self.sizes[0] += aligned(self.tail_bytes)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -98,10 +96,8 @@ class Snapshot(pickle.Pickler):
         return _code, (Outside, len(self.code) - 1)
 
     def _buffer_of(self, device: torch.device) -> int:
-        if device not in self.devices:
-            self.devices.append(device)
-            self._layouts.append(Layout())
-        return self.devices.index(device)
+        self._layouts.setdefault(device, Layout())
+        return list(self._layouts).index(device)
 
     def _tensor(self, tensor: Tensor) -> Any:
         buffer, requires_grad = self._buffer_of(tensor.device), tensor.requires_grad and tensor.is_leaf
@@ -115,15 +111,17 @@ class Snapshot(pickle.Pickler):
         number = self._numbers.setdefault(identity(tensor), len(self._tensors))
         if number == len(self._tensors):
             self._tensors.append(tensor)
-            extent = self._layouts[buffer].add(tensor.dtype, tensor.shape, dense_stride(tensor))
-            self._places.append((buffer, extent))
+            extent = self._layouts[tensor.device].add(tensor.dtype, tensor.shape, dense_stride(tensor))
+            self._routes[buffer].append(Route(extent, number))
+            offset = extent.start // tensor.itemsize
+            self._places.append((buffer, offset, extent.dtype, tuple(extent.shape), extent.stride))
         return _plain_tensor, (Outside, number, requires_grad, vars(tensor) or None)
 
     def write(self, buffers: list[Tensor]) -> None:
         """Fill the uint8 `buffers`, each on its own device or on the host. They are complete on return."""
         _wait_for_writers()  # An object may have started a copy while it was being pickled.
-        for buffer, routes in zip(buffers, _routes(self._places, len(buffers)), strict=True):
-            Copier(routes, self._tensors, buffer.device).pack(self._tensors, buffer)
+        for number, buffer in enumerate(buffers):
+            Copier(self._routes[number], self._tensors, buffer.device).pack(self._tensors, buffer)
         memory_of(buffers[0])[-self.tail_bytes :] = self._tail
 
 
@@ -150,27 +148,22 @@ def read(
     """
     file = io.BytesIO(memory_of(buffers[0])[-tail_bytes:])
     devices = list(homes.values())
-    places, tensors = [], []
+    tensors: list[Tensor] = []
+    routes = defaultdict(list)  # by buffer
     for buffer, offset, dtype, shape, stride in pickle.load(file):
         if lacks(devices[buffer], dtype):
             raise DevsafeError(
                 f"The parcel holds a {dtype} tensor of shape {shape}, and {devices[buffer]} has no such dtype. "
                 'Call devsafe.move(parcel.open("cpu"), device, dtype=torch.float32).'
             )
-        places.append((buffer, Extent(dtype, torch.Size(shape), stride, offset * dtype.itemsize)))
+        extent = Extent(dtype, torch.Size(shape), stride, offset * dtype.itemsize)
+        routes[buffer].append(Route(extent, len(tensors)))
         tensors.append(torch.empty_strided(shape, stride, dtype=dtype, device=devices[buffer]))
-    for buffer, device, routes in zip(buffers, devices, _routes(places, len(buffers)), strict=True):
-        if device.type != "meta":
-            Copier(routes, tensors, buffer.device).unpack(buffer, tensors)
+    for number, memory in enumerate(buffers):
+        if devices[number].type != "meta":
+            Copier(routes[number], tensors, memory.device).unpack(memory, tensors)
     with _hidden.placing(dict.fromkeys(homes, HOST) if hidden_on_host else homes):
         return _Unpickler(file, Outside(tensors, devices, code)).load()
-
-
-def _routes(places: list[tuple[int, Extent]], buffers: int) -> list[list[Route]]:
-    routes: list[list[Route]] = [[] for _ in range(buffers)]
-    for number, (buffer, extent) in enumerate(places):
-        routes[buffer].append(Route(extent, number))
-    return routes
 
 
 class _OwnDevice(NamedTuple):

@@ -196,7 +196,7 @@ def _append(head: Head, slot: Slot) -> None:
 
 def remove_dead_publishers() -> None:
     """Finalize the channels of the writers that were killed, and remove their files."""
-    for name in _regions.orphans():
+    for name in _regions.find("", alive=False):
         with contextlib.suppress(DevsafeError), contextlib.closing(Region(name)) as region:
             if head := head_in(region):
                 slots: dict[int, Slot] = {}

@@ -161,5 +161,5 @@ def test_a_hidden_card_gives_an_error_or_a_host_copy_and_both_masks():
     for message in (by_handle, by_host):
         sender, receiver = message.split("This process")
         assert device_id("cuda:0") in sender
-        assert "under" in sender and (ours is None or f"CUDA_VISIBLE_DEVICES={ours}" in sender)
-        assert f"CUDA_VISIBLE_DEVICES={others}" in receiver
+        assert "under" in sender and (ours is None or f"CUDA_VISIBLE_DEVICES={ours!r}" in sender)
+        assert f"CUDA_VISIBLE_DEVICES={others!r}" in receiver
