@@ -16,10 +16,9 @@ from torch import Tensor
 
 from devsafe._core._backend import HOST, wait_for_cards
 from devsafe._core.batches._move import move
-from devsafe._core.tensors._layout import Box, tied_groups
+from devsafe._core.tensors._layout import Box, require_float, sent_dtype, tied_groups
 from devsafe._core.tensors._pump import pieces
 from devsafe._core.tensors._shards import Sharding
-from devsafe._weights._manifest import require_float, sent_dtype
 from devsafe._weights._ranks import Ranks, mesh_ranks, reporting_failure
 from devsafe._weights._source import Pairs, Producer, Weights, for_each_part, reader_of
 from devsafe._weights._state import Contents
@@ -126,7 +125,7 @@ def _workspace(device: torch.device) -> tuple[Tensor, Tensor]:
 def _sum(contents: Contents, position: int, dtype: torch.dtype | None, workspace: Any) -> tuple[str, Any]:
     """The whole tensor's dtype and shape, and this rank's part with its sum."""
     tensor, box = contents.tensors[position], contents.box(position)
-    shape, sent = tuple(contents.whole(position).shape), sent_dtype(tensor.dtype, dtype)
+    shape, sent = tuple(contents.whole(position).shape), sent_dtype(tensor, dtype)
     table, scratch = workspace(tensor.device)
     total = table.new_zeros(())
     for start, run in _runs(tensor, box, shape, 0):

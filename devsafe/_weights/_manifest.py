@@ -1,7 +1,7 @@
 """Where each tensor lies in a version's bytes, and whether a model fits that layout."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 
 from devsafe._core._errors import WeightMismatchError
 from devsafe._core.tensors._copier import Route
-from devsafe._core.tensors._layout import Extent, Layout, row_major, tied_groups
+from devsafe._core.tensors._layout import Extent, Layout, identity, row_major, sent_dtype, tied_groups
 from devsafe._ipc._cards import SendersCard
 from devsafe._weights._state import Contents
 
@@ -45,15 +45,13 @@ class Manifest:
 
     def add(self, contents: Contents, dtype: torch.dtype | None) -> None:
         """Lay out more of the source. Its floats travel as `dtype`."""
-        firsts = {position: group[0] for group in tied_groups(contents.tensors) for position in group}
-        for position, name in enumerate(contents.names):
-            home = self.homes[name] = contents.names[firsts[position]]
+        firsts: dict[Hashable, str] = {}
+        for position, (name, tensor) in enumerate(zip(contents.names, contents.tensors, strict=True)):
+            home = self.homes[name] = firsts.setdefault(identity(tensor), name)
             if home == name:
-                shape, sent = (
-                    contents.whole(position).shape,
-                    sent_dtype(contents.tensors[position].dtype, dtype),
+                self.extents[name] = self.layout.add(
+                    sent_dtype(tensor, dtype), contents.whole(position).shape
                 )
-                self.extents[name] = self.layout.add(sent, shape)
             self.extents[name] = self.extents[home]
         self.extras += contents.extras
 
@@ -102,10 +100,8 @@ def misfits(contents: Contents, pairs: list[Pair], *, dtype: torch.dtype | None,
     """A line for each tensor whose shape or dtype is not as published. `cast` lets any two floats pass."""
     lines = []
     for positions, extents in pairs:
-        shape, held = (
-            contents.whole(positions[0]).shape,
-            sent_dtype(contents.tensors[positions[0]].dtype, dtype),
-        )
+        shape = contents.whole(positions[0]).shape
+        held = sent_dtype(contents.tensors[positions[0]], dtype)
         for name, extent in extents.items():
             casts = cast and held.is_floating_point and extent.dtype.is_floating_point
             if shape != extent.shape or not (held == extent.dtype or casts):
@@ -120,17 +116,6 @@ def missing(names: list[str]) -> list[str]:
 
 def unexpected(names: list[str]) -> list[str]:
     return [f"{name}: unexpected, published but not held here" for name in names]
-
-
-def require_float(dtype: object) -> None:
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise TypeError(f"dtype must be a floating-point type such as torch.bfloat16, not {dtype!r}.")
-
-
-def sent_dtype(held: torch.dtype, dtype: torch.dtype | None) -> torch.dtype:
-    if dtype is not None and held.is_floating_point:
-        return dtype
-    return held
 
 
 def refuse(headline: str, problems: list[str], remedy: str) -> None:

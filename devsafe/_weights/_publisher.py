@@ -11,12 +11,12 @@ from typing import NoReturn, Self
 import torch
 
 from devsafe._core._errors import DevsafeError, StagingWarning, warn
+from devsafe._core.tensors._layout import require_float
 from devsafe._ipc._cards import SendersCard
 from devsafe._ipc._handles import ExportError
 from devsafe._weights import _roster
 from devsafe._weights._call_lock import CallLock
 from devsafe._weights._channel import deadline_after, stem_of, whole_number
-from devsafe._weights._manifest import require_float
 from devsafe._weights._ranks import reporting_failure
 from devsafe._weights._sharded import ShardedWriter
 from devsafe._weights._source import Pairs, Producer, Read, Source, Weights, for_each_part, reader_of

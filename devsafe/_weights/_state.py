@@ -6,14 +6,13 @@ from functools import partial
 from operator import getitem, setitem
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from devsafe._core._backend import is_tiled
 from devsafe._core._errors import DevsafeError
 from devsafe._core._torch_private import is_wrapper_tensor, layout_guard, local_tensor, metadata_of
 from devsafe._core.tensors._freed import is_freed
-from devsafe._core.tensors._layout import Box
+from devsafe._core.tensors._layout import Box, is_strided
 from devsafe._core.tensors._shards import Sharding, is_sharded
 
 EXTRA_KEY = "_extra_state"
@@ -124,7 +123,7 @@ def _check_supported(name: str, tensor: Tensor) -> None:
         raise DevsafeError(f"{name} is not initialised. Run one forward pass first.")
     if is_wrapper_tensor(tensor) or hasattr(tensor, "ds_id"):
         raise DevsafeError(f"{name} is a sharded or wrapped tensor ({type(tensor).__name__}). {GATHER}")
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+    if not is_strided(tensor):
         raise DevsafeError(
             f"{name} is sparse, nested or quantized. Keep its dense parts as buffers, or make it extra state."
         )
@@ -153,7 +152,7 @@ class Whereabouts:
 
     def matches(self, contents: Contents) -> bool:
         return (
-            (contents.all_names is self._names or contents.all_names == self._names)
+            contents.all_names == self._names
             and len(contents.tensors) == len(self._addresses)
             and self._same_layout(*contents.tensors)
             and list(map(Tensor.data_ptr, contents.tensors)) == self._addresses

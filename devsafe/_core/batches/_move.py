@@ -13,6 +13,7 @@ from devsafe._core.batches._rebuild import mark_leaving, rebuild
 from devsafe._core.batches._send import send
 from devsafe._core.batches._tensorize import make_tensors
 from devsafe._core.batches._walk import Walk
+from devsafe._core.tensors._layout import require_float
 
 Batch = TypeVar("Batch")
 
@@ -149,8 +150,7 @@ def move_async(
 
 def _start(walk: Walk, device: torch.device, dtype: torch.dtype | None, overlap: bool) -> Callable[[], Any]:
     """Start the copies. Gives a function that waits for them and returns the batch."""
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise TypeError(f"dtype casts floats only, so it must be one such as torch.bfloat16, not {dtype!r}.")
+    require_float(dtype)
     wait_for_copies_into(chain(walk.found, _behind_arrays(walk)))
     make_tensors(walk, device, dtype)
     found = walk.found

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from devsafe._core._torch_private import is_wrapper_tensor, local_tensor
+from devsafe._core.tensors._layout import is_strided
 from devsafe._core.tensors._shards import is_sharded
 
 
@@ -12,7 +13,7 @@ def is_freed(tensor: Tensor) -> bool:
         tensor = local_tensor(tensor)
     if torch.nn.parameter.is_lazy(tensor) or is_wrapper_tensor(tensor):
         return False
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or not tensor.numel():
+    if not is_strided(tensor) or not tensor.numel():
         return False
     last = tensor.storage_offset()
     for size, stride in zip(tensor.shape, tensor.stride(), strict=True):

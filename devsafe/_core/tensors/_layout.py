@@ -87,11 +87,29 @@ def in_order_of(like: Tensor, tensor: Tensor) -> Tensor:
     return tensor.permute(sorted(range(like.dim()), key=like.stride, reverse=True))
 
 
+def is_strided(tensor: Tensor) -> bool:
+    """Whether it is neither sparse, nested nor quantized."""
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor is no more than a dtype, a shape and strided memory."""
-    ordinary = type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
-    strided = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return ordinary and strided and not is_tiled(tensor)
+    return type(tensor) in (Tensor, torch.nn.Parameter) and is_strided(tensor) and not is_tiled(tensor)
+
+
+def require_float(dtype: object) -> None:
+    """Check a user's `dtype=`."""
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(
+            f"dtype casts floats only, so it must be a floating-point type such as torch.bfloat16, not {dtype!r}."
+        )
+
+
+def sent_dtype(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    """The dtype that `tensor` gets under a user's `dtype=`."""
+    if dtype is not None and tensor.is_floating_point():
+        return dtype
+    return tensor.dtype
 
 
 def identity(tensor: Tensor) -> Hashable:
