@@ -16,6 +16,7 @@ from torch import Tensor
 
 from devsafe._core._backend import HOST, wait_for_cards
 from devsafe._core.batches._move import move
+from devsafe._core.tensors._bytes import bytes_of
 from devsafe._core.tensors._layout import Box, require_float, sent_dtype, tied_groups
 from devsafe._core.tensors._pump import pieces
 from devsafe._core.tensors._shards import Sharding
@@ -141,7 +142,7 @@ def _sum(contents: Contents, position: int, dtype: torch.dtype | None, workspace
 
 def _words(run: Tensor, start: int) -> Tensor:
     """Those that `run` touches, if it begins `start` bytes into the whole."""
-    data = run.resolve_conj().resolve_neg().contiguous().as_strided([run.numel()], [1]).view(torch.uint8)
+    data = bytes_of(run)
     if start % 4 or data.nbytes % 4 or data.storage_offset() % 4:
         data = torch.nn.functional.pad(data, (start % 4, 4 + -(start + data.nbytes) % 4))
     return data.view(torch.int32)

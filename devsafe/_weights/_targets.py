@@ -11,7 +11,7 @@ from torch import Tensor
 from devsafe._core._backend import HOST, wait_for_cards
 from devsafe._core._errors import DevsafeError, some, warn
 from devsafe._core._torch_private import local_tensor, storage_users
-from devsafe._core.tensors._bytes import bits, is_raw, unexpanded
+from devsafe._core.tensors._bytes import bytes_of, is_raw, unexpanded
 from devsafe._core.tensors._copier import Copier, Route
 from devsafe._core.tensors._layout import Extent, identity
 from devsafe._core.tensors._shards import Sharding, is_sharded
@@ -251,12 +251,7 @@ class TensorTarget:
 
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:
-    if (first.dtype, first.shape) != (second.dtype, second.shape):
-        return False
-    first, second = (tensor.detach().resolve_conj().resolve_neg() for tensor in (first, second))
-    if first.is_complex():
-        first, second = torch.view_as_real(first), torch.view_as_real(second)
-    return torch.equal(bits(first).cpu(), bits(second).cpu())
+    return first.dtype == second.dtype and torch.equal(bytes_of(first).cpu(), bytes_of(second).cpu())
 
 
 def _refuse_fresh_copies(first: Contents, second: Contents) -> None:

@@ -31,8 +31,7 @@ class Transfer(Generic[Batch]):
     """
 
     def __init__(self, finish: Callable[[], Batch]) -> None:
-        self._finish: Callable[[], Batch] | None = finish  # holds both ends; None once it has given the batch
-        self._batch: Any = None
+        self._finish = finish
 
     def wait(self) -> Batch:
         """Wait for the copies, from any thread. From then on the source may be overwritten.
@@ -51,10 +50,9 @@ class Transfer(Generic[Batch]):
             >>> transfer.wait()
             {'x': tensor([1., 1.])}
         """
-        if self._finish is not None:
-            self._batch = self._finish()
-            self._finish = None
-        return self._batch
+        batch = self._finish()
+        self._finish = lambda: batch  # This lets go of the source.
+        return batch
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Transfer cannot be pickled or copied. Send the batch that its wait() returns.")

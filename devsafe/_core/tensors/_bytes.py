@@ -105,3 +105,10 @@ def unexpanded(tensor: Tensor, like: Tensor) -> Tensor:
 def bits(tensor: Tensor) -> Tensor:
     """As integers, since some dtypes have no kernels and NaN has many spellings."""
     return tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """The values in row-major order, as one row of uint8 on the same device. It is a view where it can be."""
+    dense = bits(tensor.detach().resolve_conj().resolve_neg()).contiguous()
+    # A dimension of length 1 may have any stride, and `view` would refuse that.
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)

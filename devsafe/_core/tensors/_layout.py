@@ -1,6 +1,5 @@
 """Where tensors lie in a buffer of bytes, and which of them are one."""
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -35,8 +34,7 @@ class Extent(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        dims = zip(self.shape, self.stride, row_major(self.shape), strict=True)
-        return all(size == 1 or step == expected for size, step, expected in dims)
+        return torch.empty_strided(self.shape, self.stride, device="meta").is_contiguous()
 
     def view(self, buffer: Tensor) -> Tensor:
         """The tensor in the uint8 `buffer`."""
@@ -69,8 +67,7 @@ class Layout:
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    sizes = [size or 1 for size in shape]
-    return tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
+    return torch.empty(shape, device="meta").stride()
 
 
 def dense_stride(tensor: Tensor) -> tuple[int, ...]:
