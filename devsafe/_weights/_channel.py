@@ -30,6 +30,7 @@ import math
 import operator
 import re
 import time
+from array import array
 from typing import Any
 
 import torch
@@ -81,7 +82,7 @@ class Slot:
         self.on_card: Tensor | None = None  # the stamp and the bytes, once opened
         self._buffer: Tensor | None = None
         self._extra: bytes | None = b""  # what this process has written last
-        self._registration = Registration(region)
+        self._registration = Registration(region, self.body)
 
     @property
     def version(self) -> int:
@@ -109,8 +110,6 @@ class Slot:
         self.words[LENGTH], self._buffer = nbytes, None
 
     def read_extra(self) -> bytes:
-        if not self.words[EXTRA]:
-            return b""
         return self.region.read(self.body + self.words[LENGTH], self.words[EXTRA])
 
     def write_extra(self, extra: bytes) -> None:
@@ -123,7 +122,7 @@ class Slot:
     def register(self, card: torch.device | None, extents: list[Extent]) -> None:
         """Let `card` reach these parts of the body directly, if the driver will."""
         if card is not None:
-            self._registration.cover(card, extents, self.body)
+            self._registration.cover(card, extents)
 
     def retire(self) -> None:
         """Free the slot's memory in every process. It must be locked exclusively."""
@@ -182,8 +181,8 @@ def _retire_if_unpinned(slot: Slot) -> None:
 def _append(head: Head, slot: Slot) -> None:
     start, extra = aligned(HEADER + head.words[LENGTH]), slot.read_extra()
     _regions.require(len(slot.buffer) + len(extra) + start)
-    header = memoryview(bytearray(HEADER)).cast("Q")
-    header[VERSION], header[LENGTH], header[EXTRA] = slot.version, len(slot.buffer), len(extra)
+    header = array("Q", slot.words)
+    header[LENGTH] = len(slot.buffer)
     head.region.write(start, header.tobytes())
     end = start + HEADER
     for piece in slot.buffer.split(_pump.CHUNK_BYTES):

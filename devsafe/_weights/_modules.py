@@ -12,7 +12,6 @@ from torch.utils.hooks import RemovableHandle
 
 from devsafe._core import _torch_private
 from devsafe._core._errors import DevsafeError, some
-from devsafe._core.tensors._shards import is_sharded
 from devsafe._weights._state import EXTRA_KEY, GATHER, WRAPPED, Contents, Extra, unwrapped
 
 _WRAPPERS_WITH_HOOKS = ("torch.distributed.fsdp.", "torch.distributed.algorithms._checkpoint.")
@@ -49,8 +48,7 @@ class ModuleState:
         self._is_saved: list[bool] = []  # for each entry of each module's tables
         self._walk(self._root, "")
         self._attributes = list(map(vars, self._modules))
-        self._outline, tensors = self._look()
-        self._has_shards = any(map(is_sharded, tensors))
+        self._outline = self._look()[0]
 
     def _walk(self, module: nn.Module, prefix: str) -> None:
         if type(module).__name__ == "FullyShardedDataParallel":
@@ -132,13 +130,11 @@ class ModuleState:
         if self.is_customised:
             return self._read_state_dict()
         if self._has_wrapper_hooks:
-            self._root.state_dict(
-                keep_vars=True
-            )  # FSDP2 puts back the shards that a forward pass has gathered.
+            # FSDP2 puts back the shards that a forward pass has gathered.
+            self._root.state_dict(keep_vars=True)
             tensors = self._tensors()
         contents = Contents(self._names, tensors, self._extras, self._all_names, self._metadata)
-        if self._has_shards:
-            contents.find_shards()
+        contents.find_shards()
         return contents
 
     def _read_state_dict(self) -> Contents:

@@ -10,6 +10,7 @@ from typing import NoReturn, Self
 
 import torch
 
+from devsafe._core._backend import HOST
 from devsafe._core._errors import DevsafeError, StagingWarning, warn
 from devsafe._core.tensors._layout import require_float
 from devsafe._ipc._cards import SendersCard
@@ -72,8 +73,9 @@ class WeightPublisher:
         require_float(dtype)
         if transport not in _TRANSPORTS:
             raise ValueError(f"transport is {transport!r}. It must be one of {str(_TRANSPORTS)[1:-1]}.")
-        self._pid, self._dtype, self._run_id = os.getpid(), dtype, secrets.token_hex(8)
-        self._name, self._transport = self._run_id if name is None else name, "host"
+        self._pid, self._dtype = os.getpid(), dtype
+        self._source = Source(dtype, secrets.token_hex(8))
+        self._name = self.run_id if name is None else name
         self._writer: Writer | ShardedWriter | None = None
         with reporting_failure():
             self._read = None if source is None else reader_of(source)
@@ -88,36 +90,32 @@ class WeightPublisher:
         self._calls = CallLock(f"Publisher {self._name!r}")
 
     def _start(self, read: Read, name: str | None, transport: str) -> None:
-        self._source = Source(self._dtype, self._run_id)
         with reporting_failure():
             for_each_part(read(), self._source.describe)
             if self._source.manifest.is_empty:
                 raise ValueError("The source holds no tensors, so there is nothing to sync.")
-        self._writer = self._open_on_card(transport)
-        if self._writer:
-            self._transport = "ipc"
-        elif self._source.shardings:
+        if transport != "host" and self._source.bytes_on_cards:
+            try:
+                self._start_on_gpu()
+                return
+            except ExportError as error:
+                if transport == "ipc":
+                    raise
+                warn(f"Weights travel through the host. {error}", StagingWarning)
+        if self._source.shardings:
             self._writer = ShardedWriter(name, self._source)
-            self._name, self._run_id = self._writer.name, self._source.manifest.run_id
+            self._name = self._writer.name
         else:
             self._writer = Writer(self._name, self._source.manifest)
 
-    def _open_on_card(self, transport: str) -> Writer | None:
-        """A writer whose versions are on the source's GPU, if that is wanted and possible."""
-        if transport == "host" or not self._source.bytes_on_cards:
-            return None
-        ((card, _),) = self._source.bytes_on_cards.most_common(1)
-        try:
-            if self._source.shardings:
-                raise ExportError(
-                    'The source is sharded, and no GPU should hold a whole version. Use transport="host".'
-                )
-            return Writer(self._name, replace(self._source.manifest, card=SendersCard.of(card)))
-        except ExportError as error:
-            if transport == "ipc":
-                raise
-            warn(f"Weights travel through the host. {error}", StagingWarning)
-            return None
+    def _start_on_gpu(self) -> None:
+        if self._source.shardings:
+            raise ExportError(
+                'The source is sharded, and no GPU should hold a whole version. Use transport="host".'
+            )
+        ((gpu, _),) = self._source.bytes_on_cards.most_common(1)
+        self._writer = Writer(self._name, replace(self._source.manifest, card=SendersCard.of(gpu)))
+        self._source.device = gpu
 
     @property
     def name(self) -> str:
@@ -127,12 +125,12 @@ class WeightPublisher:
     @property
     def transport(self) -> str:
         """Where the versions are: `"host"` (in shared memory) or `"ipc"` (on the source's GPU)."""
-        return self._transport
+        return "host" if self._source.device == HOST else "ipc"
 
     @property
     def run_id(self) -> str:
         """A random string, new for each publisher. After a restart it tells two versions with one number apart."""
-        return self._run_id
+        return self._source.manifest.run_id
 
     @property
     def version(self) -> int:
@@ -224,7 +222,7 @@ class WeightPublisher:
 
         if self._writer:
             return self._writer.write(prepare, version)
-        self._source = Source(self._dtype, self._run_id)
+        self._source = Source(self._dtype, self.run_id)
         self._writer = Writer(self._name, self._source.manifest)
         try:
             return self._writer.write(prepare, version)

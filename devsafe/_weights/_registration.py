@@ -1,8 +1,8 @@
 """Pins the parts of a slot that a process copies to or from a GPU. The driver takes up to a second a GiB."""
 
+import contextlib
 import mmap
 import weakref
-from collections.abc import Callable
 
 import torch
 
@@ -13,33 +13,30 @@ from devsafe._ipc._regions import Region
 
 
 class Registration:
-    def __init__(self, region: Region) -> None:
-        self._region = region
-        self._extents: list[Extent] = []
-        self._undo: list[Callable[[], None]] = []
+    """The extents that it is given count from the offset `body` in `region`."""
 
-    def cover(self, card: torch.device, extents: list[Extent], body: int) -> None:
-        """Try once for each list of extents, which count from the offset `body`."""
+    def __init__(self, region: Region, body: int) -> None:
+        self._region, self._body = region, body
+        self._extents: list[Extent] = []
+        self._undo = contextlib.ExitStack()
+
+    def cover(self, card: torch.device, extents: list[Extent]) -> None:
+        """Try once for each list of extents."""
         # A generator comes here for each tensor, with the very same list.
         if extents is self._extents or extents == self._extents:
             return
         self.release()
         self._extents = extents
-        weakref.finalize(self, _unregister, self._undo).atexit = False
-        for start, end in _spans(extents, body):
+        weakref.finalize(self, self._undo.close).atexit = False
+        for start, end in _spans(extents, self._body):
             undo = _backend.register(self._region.bytes[start:end], card)
             if undo is None:
                 return
-            self._undo.append(undo)
+            self._undo.callback(undo)
 
     def release(self) -> None:
         self._extents = []
-        _unregister(self._undo)
-
-
-def _unregister(undo: list[Callable[[], None]]) -> None:
-    while undo:
-        undo.pop()()
+        self._undo.close()
 
 
 def _spans(extents: list[Extent], body: int) -> list[list[int]]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from devsafe._core._backend import is_card, wait_for_cards
+from devsafe._core._backend import HOST, is_card, wait_for_cards
 from devsafe._core._errors import DevsafeError
 from devsafe._core.tensors._copier import Copier, Route
 from devsafe._core.tensors._layout import Box, Extent
@@ -34,14 +34,14 @@ class Source:
 
     def __init__(self, dtype: torch.dtype | None, run_id: str) -> None:
         self._dtype = dtype
-        self._planned: tuple[Whereabouts, list[Route]] | None = None
-        self._copier: Copier | None = None
+        self._planned: Whereabouts | None = None
         self._dumped: tuple[dict[str, Any], bytes] | None = None  # the last metadata that came alone
         self.manifest = Manifest(run_id=run_id)
         self.shardings: dict[str, Sharding] = {}
         self.bytes_on_cards: Counter[torch.device] = Counter()
-        # For a sharded source, the tensors that are this rank's to write and the part of each. None is all.
-        self.duties: dict[str, Box | None] | None = None
+        self.device = HOST  # where the versions are
+        # The tensors that this process writes, and the part of each. None is all of it.
+        self.duties: dict[str, Box | None] = {}
 
     def describe(self, contents: Contents) -> None:
         """Add to the layout."""
@@ -53,6 +53,7 @@ class Source:
             wait_for_cards()
             _extra_state.dump(contents.extra_values(), {})
         self.manifest.add(contents, self._dtype)
+        self.duties |= dict.fromkeys(contents.names)
         for position, tensor in contents.sharded.items():
             self.shardings[contents.names[position]] = Sharding.of(tensor)
         for tensor in contents.tensors:
@@ -66,10 +67,11 @@ class Source:
             return partial(self._write_in_parts, contents)
         # The optimizer may still be running, and an offload may still be filling host tensors.
         wait_for_cards()
-        if not (self._planned and self._planned[0].matches(contents)):
-            self._planned = self._copier = None
+        if not (self._planned and self._planned.matches(contents)):
+            self._planned = None
             routes = self._routes(contents, set(), unheld=self.manifest.unheld(contents.all_names))
-            self._planned = Whereabouts(contents), routes
+            self._copier = Copier(routes, contents.tensors, self.device)
+            self._planned = Whereabouts(contents)
         return partial(self._write_all, contents, self._dump(contents))
 
     def _dump(self, contents: Contents) -> bytes:
@@ -84,13 +86,9 @@ class Source:
     @cached_property
     def _extents(self) -> list[Extent]:
         """What this process writes of a version."""
-        if self.duties is None:
-            return list(self.manifest.extents.values())
         return [self.manifest.extents[name].part(box) for name, box in self.duties.items()]
 
     def _write_all(self, contents: Contents, extra: bytes, slot: Slot) -> bytes:
-        assert self._planned
-        self._copier = self._copier or Copier(self._planned[1], contents.tensors, slot.buffer.device)
         slot.register(self._copier.bulk_card, self._extents)
         self._copier.pack(contents.tensors, slot.buffer)
         return extra
@@ -106,7 +104,7 @@ class Source:
             if is_first:
                 self._make_room(contents, slot)
             wait_for_cards()
-            copier = Copier(self._routes(contents, written, unheld=[]), contents.tensors, slot.buffer.device)
+            copier = Copier(self._routes(contents, written, unheld=[]), contents.tensors, self.device)
             if not is_first:
                 slot.register(copier.bulk_card, self._extents)
             copier.pack(contents.tensors, slot.buffer)
@@ -141,12 +139,12 @@ class Source:
         for (position, *_), extents in pairs:
             for name, extent in extents.items():
                 # A last rank's empty shards cannot be told to be tied.
-                if name in written and (self.duties is None or contents.tensors[position].numel()):
+                if name in written and (not self.shardings or contents.tensors[position].numel()):
                     problems.append(f"{name} and {contents.names[position]}: no longer tied, or given twice")
                 written.add(name)
-                if self.duties is not None and name not in self.duties:
+                if name not in self.duties:
                     continue
-                box = (self.duties or {}).get(name)
+                box = self.duties[name]
                 if contents.box(position) == box:
                     routes.append(Route(extent.part(box), position))
                 else:
