@@ -68,7 +68,6 @@ module_tables = attrgetter("_parameters", "_buffers", "_modules")
 # The same from `vars(module)`, which is faster still.
 tables_in_vars = itemgetter("_parameters", "_buffers", "_modules")
 unsaved_buffers = attrgetter("_non_persistent_buffers_set")
-module_version = attrgetter("_version")
 _HOOK_TABLES = attrgetter(
     "_state_dict_pre_hooks",
     "_state_dict_hooks",

@@ -11,7 +11,6 @@ from devsafe._core._torch_private import (
     layout_guard,
     metadata_of,
     module_tables,
-    module_version,
     overrides_state_methods,
     set_metadata,
     split_factor,
@@ -51,7 +50,7 @@ def test_overrides_can_be_seen():
 def test_a_state_dict_carries_each_modules_version():
     module, seen = nn.BatchNorm1d(1), []
     state = module.state_dict()
-    assert metadata_of(state) == {"": {"version": module_version(module)}}
+    assert metadata_of(state) == {"": {"version": 2}}
     module.register_load_state_dict_pre_hook(
         lambda module, state, prefix, metadata, *_: seen.append(metadata)
     )
