@@ -21,7 +21,7 @@ from devsafe._core.tensors._layout import Box, require_float, sent_dtype, tied_g
 from devsafe._core.tensors._pump import pieces
 from devsafe._core.tensors._shards import Sharding
 from devsafe._weights._ranks import Ranks, mesh_ranks, reporting_failure
-from devsafe._weights._source import Pairs, Producer, Weights, for_each_part, reader_of
+from devsafe._weights._source import AnySource, for_each_part, reader_of
 from devsafe._weights._state import Contents
 
 # A position's weight is a table's entry for its place in a block, times a hash of the block's number.
@@ -30,7 +30,7 @@ _BLOCK_WORDS = 2**18
 _RUN = 2**20
 
 
-def fingerprint(source: Weights | Pairs | Producer, *, dtype: torch.dtype | None = None) -> dict[str, int]:
+def fingerprint(source: AnySource, *, dtype: torch.dtype | None = None) -> dict[str, int]:
     """A checksum for each entry of a state dict, to compare weights between processes or over time.
 
     A number depends on the dtype, the shape and each value at its position, and not on the device, the strides or
@@ -76,6 +76,7 @@ def fingerprint(source: Weights | Pairs | Producer, *, dtype: torch.dtype | None
                     prints[contents.names[position]], sums[contents.names[position]] = form, part
 
     with reporting_failure():
+        wait_for_cards()  # A function or a hook may compute from tensors that an offload is still filling.
         # A mapping is read only once here, so it need not be one that can follow its model.
         for_each_part(
             Contents.of_mapping(source) if isinstance(source, Mapping) else reader_of(source)(), add

@@ -20,7 +20,7 @@ from devsafe._weights._call_lock import CallLock
 from devsafe._weights._channel import deadline_after, stem_of, whole_number
 from devsafe._weights._ranks import reporting_failure
 from devsafe._weights._sharded import ShardedWriter
-from devsafe._weights._source import Pairs, Producer, Read, Source, Weights, for_each_part, reader_of
+from devsafe._weights._source import AnySource, Read, Source, for_each_part, reader_of
 from devsafe._weights._writer import Fill, Writer
 
 _TRANSPORTS = ("host", "ipc", "auto")
@@ -64,7 +64,7 @@ class WeightPublisher:
 
     def __init__(
         self,
-        source: Weights | Pairs | Producer | None = None,
+        source: AnySource | None = None,
         *,
         name: str | None = None,
         dtype: torch.dtype | None = None,
@@ -175,7 +175,7 @@ class WeightPublisher:
                 return is_reached
             time.sleep(0.005)
 
-    def publish(self, version: int | None = None, *, source: Weights | Pairs | Producer | None = None) -> int:
+    def publish(self, version: int | None = None, *, source: AnySource | None = None) -> int:
         """Make what the source holds now the latest version. It never waits for a subscriber.
 
         It first waits for every GPU that the process has used. Do not change the source while it runs. If it fails,
@@ -210,7 +210,7 @@ class WeightPublisher:
             version = whole_number(version, "version")
         return self._calls.run(partial(self._publish, version, source))
 
-    def _publish(self, version: int | None, source: Weights | Pairs | Producer | None) -> int:
+    def _publish(self, version: int | None, source: AnySource | None) -> int:
         def prepare() -> Fill:
             read = self._read if source is None else reader_of(source)
             if read is None:

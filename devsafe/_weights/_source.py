@@ -25,6 +25,7 @@ from devsafe._weights._writer import Fill
 Weights = nn.Module | Mapping[str, Any]
 Pairs = Iterator[tuple[str, Any]]
 Producer = Callable[[], Mapping[str, Any] | Iterable[tuple[str, Any]]]
+AnySource = Weights | Pairs | Producer
 # Gives all that a source holds now: in one piece, or as pairs that have yet to be read.
 Read = Callable[[], Contents | Pairs]
 
@@ -62,11 +63,12 @@ class Source:
 
     def prepare(self, read: Read) -> Fill:
         """Read the source and check it, as far as that can be done before the writing starts."""
+        # The optimizer may still be running, and an offload may still be filling host tensors.
+        wait_for_cards()
         contents = read()
         if isinstance(contents, Iterator) or self.manifest.is_empty:
             return partial(self._write_in_parts, contents)
-        # The optimizer may still be running, and an offload may still be filling host tensors.
-        wait_for_cards()
+        wait_for_cards()  # A function or a hook may have queued more.
         if not (self._planned and self._planned.matches(contents)):
             self._planned = None
             routes = self._routes(contents, set(), unheld=self.manifest.unheld(contents.all_names))
@@ -161,7 +163,7 @@ class Source:
         )
 
 
-def reader_of(root: Weights | Pairs | Producer) -> Read:
+def reader_of(root: AnySource) -> Read:
     if isinstance(root, Mapping | nn.Module):
         return state_of(root).read
     if isinstance(root, Iterator):

@@ -65,6 +65,25 @@ def test_publish_after_an_offload(offload, form, size):
     assert holds(target, value)
 
 
+@pytest.mark.parametrize("form", ["function", "generator", "hook"])
+def test_a_source_that_computes_from_offloaded_tensors(offload, form):
+    (model, value), (target, _) = filled(), filled()
+
+    def generate():
+        for name, parameter in model.named_parameters():
+            yield name, parameter.detach().clone()
+
+    if form == "hook":
+        model.register_state_dict_post_hook(lambda _, state, *rest: state.update(generate()))
+    source = {"function": lambda: dict(generate()), "generator": generate, "hook": model}[form]
+    with WeightPublisher(source) as publisher:
+        offload(model)
+        assert publisher.publish() == WeightSubscriber(publisher.name, target).pull()
+    assert holds(target, value)
+    offload(model)
+    assert devsafe.fingerprint(source) == devsafe.fingerprint(target)
+
+
 @pytest.mark.parametrize("form", ["module", "function"])
 def test_pull_and_verify_on_a_target_that_is_being_offloaded(offload, form):
     (source, value), (target, _) = filled(), filled()
