@@ -53,7 +53,7 @@ class ShardedWriter:
         leaders = self._find_leaders(f"@node-{source.manifest.run_id}-")
         self._leader = leaders[ranks.index]
         boxes = ranks.together(partial(_own_boxes, source, own))
-        source.duties = self._divide(source.manifest, boxes, leaders)
+        source.own_parts = self._divide(source.manifest, boxes, leaders)
         if self._leader == ranks.index and self._crossings:
             self._leaders = Ranks([ranks.ranks[index] for index in sorted(set(leaders))])
 
@@ -77,8 +77,8 @@ class ShardedWriter:
     def _divide(
         self, manifest: Manifest, boxes: list[dict[str, Box | None]], leaders: list[int]
     ) -> dict[str, Box | None]:
-        """This rank's duties, given the part of each tensor that each rank holds. Also plans the crossings."""
-        nodes, duties = sorted(set(leaders)), {}
+        """What this rank writes, given the part of each tensor that each rank holds. Also plans the crossings."""
+        nodes, own_parts = sorted(set(leaders)), {}
         for name in boxes[0]:
             extent = manifest.extents[name]
             holders = defaultdict(list)
@@ -94,8 +94,8 @@ class ShardedWriter:
                     if len(nodes) > 1 and extent.part(box).nbytes:
                         self._crossings.append((nodes.index(leaders[indices[0]]), extent.part(box)))
                 if self._all.index in writers:
-                    duties[name] = box
-        return duties
+                    own_parts[name] = box
+        return own_parts
 
     def write(self, prepare: Callable[[], Fill], version: int | None = None) -> int:
         fills: list[Fill] = []

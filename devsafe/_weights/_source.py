@@ -19,7 +19,7 @@ from devsafe._weights._channel import Slot
 from devsafe._weights._manifest import Manifest, misfits, missing, refuse, unexpected
 from devsafe._weights._mappings import MappingState
 from devsafe._weights._modules import ModuleState
-from devsafe._weights._state import Contents, Whereabouts, repeated
+from devsafe._weights._state import Contents, PlanGuard, repeated
 from devsafe._weights._writer import Fill
 
 Weights = nn.Module | Mapping[str, Any]
@@ -35,14 +35,14 @@ class Source:
 
     def __init__(self, dtype: torch.dtype | None, run_id: str) -> None:
         self._dtype = dtype
-        self._planned: Whereabouts | None = None
+        self._planned: PlanGuard | None = None
         self._dumped: tuple[dict[str, Any], bytes] | None = None  # the last metadata that came alone
         self.manifest = Manifest(run_id=run_id)
         self.shardings: dict[str, Sharding] = {}
         self.bytes_on_cards: Counter[torch.device] = Counter()
         self.device = HOST  # where the versions are
         # The tensors that this process writes, and the part of each. None is all of it.
-        self.duties: dict[str, Box | None] = {}
+        self.own_parts: dict[str, Box | None] = {}
 
     def describe(self, contents: Contents) -> None:
         """Add to the layout."""
@@ -54,7 +54,7 @@ class Source:
             wait_for_cards()
             _extra_state.dump(contents.extra_values(), {})
         self.manifest.add(contents, self._dtype)
-        self.duties |= dict.fromkeys(contents.names)
+        self.own_parts |= dict.fromkeys(contents.names)
         for position, tensor in contents.sharded.items():
             self.shardings[contents.names[position]] = Sharding.of(tensor)
         for tensor in contents.tensors:
@@ -73,7 +73,7 @@ class Source:
             self._planned = None
             routes = self._routes(contents, set(), unheld=self.manifest.unheld(contents.all_names))
             self._copier = Copier(routes, contents.tensors, self.device)
-            self._planned = Whereabouts(contents)
+            self._planned = PlanGuard(contents)
         return partial(self._write_all, contents, self._dump(contents))
 
     def _dump(self, contents: Contents) -> bytes:
@@ -88,7 +88,7 @@ class Source:
     @cached_property
     def _extents(self) -> list[Extent]:
         """What this process writes of a version."""
-        return [self.manifest.extents[name].part(box) for name, box in self.duties.items()]
+        return [self.manifest.extents[name].part(box) for name, box in self.own_parts.items()]
 
     def _write_all(self, contents: Contents, extra: bytes, slot: Slot) -> bytes:
         slot.register(self._copier.bulk_card, self._extents)
@@ -144,9 +144,9 @@ class Source:
                 if name in written and (not self.shardings or contents.tensors[position].numel()):
                     problems.append(f"{name} and {contents.names[position]}: no longer tied, or given twice")
                 written.add(name)
-                if name not in self.duties:
+                if name not in self.own_parts:
                     continue
-                box = self.duties[name]
+                box = self.own_parts[name]
                 if contents.box(position) == box:
                     routes.append(Route(extent.part(box), position))
                 else:

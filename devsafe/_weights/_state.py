@@ -141,7 +141,7 @@ def _check_supported(name: str, tensor: Tensor) -> None:
         )
 
 
-class Whereabouts:
+class PlanGuard:
     """Tells when a name has changed, or a tensor has been given other memory or another view of it."""
 
     def __init__(self, contents: Contents) -> None:

@@ -22,7 +22,7 @@ from devsafe._weights._manifest import Manifest, Pair, misfits, missing, refuse,
 from devsafe._weights._mappings import MappingState
 from devsafe._weights._modules import ModuleState
 from devsafe._weights._source import Weights, state_of
-from devsafe._weights._state import Contents, Whereabouts
+from devsafe._weights._state import Contents, PlanGuard
 
 _ATTEMPTS = 2
 
@@ -56,7 +56,7 @@ class TensorTarget:
         self._name = name
         self._match(self._state.read(), manifest)
         self._manifest = manifest
-        self._planned: Whereabouts | None = None
+        self._planned: PlanGuard | None = None
 
     def _plan(self) -> Contents:
         """Read the target and, if it has changed, work out again where each tensor comes from."""
@@ -73,7 +73,7 @@ class TensorTarget:
             for delivery in self._deliveries
             if len(delivery.extents) > 1 or 0 in contents.tensors[delivery.positions[0]].stride()
         ]
-        self._planned = Whereabouts(contents)
+        self._planned = PlanGuard(contents)
         return contents
 
     def _match(self, contents: Contents, manifest: Manifest) -> list[Pair]:
@@ -194,7 +194,7 @@ class TensorTarget:
         if pointed:
             _point(pointed, contents, slot.region.lease(), slot.body)
             # The plan still holds, and making it again would cost more than the rest of the pull.
-            self._planned = Whereabouts(contents)
+            self._planned = PlanGuard(contents)
             if isinstance(self._state, MappingState):
                 self._state.remember(contents)
         # Autograd must not go on using what it saved of the old weights.
