@@ -4,7 +4,7 @@ A parcel in shared memory is one file. Every claim on it is a hard link, so the 
 
     OWNER.7                      the parcel; OWNER is the sending process's region
     OWNER.7.ticket-X             a pickled parcel that has not arrived yet
-    OWNER.7.hold-X.HOLDER        a process that may still open the parcel's device handles
+    HOLDER.hold-X                a process that may still open the parcel's device handles; HOLDER is its region
 
 A receiver maps the file and removes its ticket. A mapping outlives the names, costs no descriptor and ends
 with its process. Device memory is kept by the sender, until only the first name is left.
@@ -70,8 +70,7 @@ def _leave() -> None:
         _remove_unclaimed(f"{_STEM}{os.getpid()}-", 0)
     if _region is None:
         return
-    for suffix in _region.parts():
-        path = f"{_region.name}.{suffix}"
+    for path in _regions.paths(f"{_region.name}."):
         name, is_ticket, _ = path.rpartition(".ticket-")
         # Device memory ends with this process, so its tickets are worth nothing.
         if is_ticket and name not in _kept:
@@ -134,17 +133,18 @@ def attach(name: str, nbytes: int, keep_mapping: bool = True) -> torch.Tensor:
 
 
 def ticket(name: str) -> str:
-    return _link(name, f"ticket-{secrets.token_hex(8)}")
+    return _link(name, f"{name}.ticket-")
 
 
 def hold(name: str) -> str:
-    """A claim that lapses if this process dies."""
-    return _link(name, f"hold-{secrets.token_hex(8)}.{os.path.basename(_own_region().name)}")
+    """A claim that is a part of this process's region, so that a sweep removes it if the process dies."""
+    return _link(name, f"{_own_region().name}.hold-")
 
 
-def _link(name: str, suffix: str) -> str:
-    os.link(name, f"{name}.{suffix}")
-    return f"{name}.{suffix}"
+def _link(name: str, stem: str) -> str:
+    claim = stem + secrets.token_hex(8)
+    os.link(name, claim)
+    return claim
 
 
 def release(claim: str, pid: int | None = None) -> None:
@@ -185,16 +185,6 @@ def collect(name: str) -> None:
     _kept.pop(name, None)
 
 
-def _release_dead_holders() -> None:
-    region = _own_region()
-    folder = os.path.dirname(region.name)
-    holds = {suffix: suffix.rpartition(".")[2] for suffix in region.parts() if ".hold-" in suffix}
-    dead = {holder for holder in set(holds.values()) if not is_alive(os.path.join(folder, holder))}
-    for suffix, holder in holds.items():
-        if holder in dead:
-            release(f"{region.name}.{suffix}")
-
-
 def _collect_for_ever() -> None:
     busy = 0.0
     while True:
@@ -203,7 +193,7 @@ def _collect_for_ever() -> None:
         started = time.thread_time()
         if _dropped:
             with contextlib.suppress(OSError, SharedMemoryError):  # Out of descriptors, say.
-                _release_dead_holders()
+                _regions.sweep(_STEM)
                 for name in list(_dropped):
                     collect(name)
         busy = time.thread_time() - started
