@@ -10,8 +10,11 @@ from typing import Any
 
 from devsafe import lab
 
-# Cut short, these cannot be run again in the same process: half of torch is not importable a second time.
-_UNINTERRUPTIBLE = {"importlib._bootstrap", "devsafe.sim.adapter", "ray._private.worker"}
+# Stop waits for these modules and functions. Half of torch cannot be imported a second time, nor half of the
+# simulator installed or half of a connection to Ray made, and a process that is half launched would be lost.
+_MUST_FINISH = {"importlib._bootstrap", "devsafe.sim.adapter", "ray._private.worker", "_execute_child"}
+# It does not wait for these: IPython running a cell, and two long waits inside the above that end cleanly.
+_MAY_STOP = {"run_code", "devsafe.sim.build", "fork_server.client"}
 
 
 class SetupError(Exception):
@@ -58,10 +61,7 @@ def _stop(number: int, frame: FrameType | None) -> None:
 
 def _can_stop(innermost: FrameType | None) -> bool:
     for frame, _ in traceback.walk_stack(innermost):
-        module = frame.f_globals.get("__name__")
-        if module in _UNINTERRUPTIBLE:
-            return False
-        # The first is how IPython runs a cell. The second compiles, for half a minute, before it changes anything.
-        if frame.f_code.co_name == "run_code" or module == "devsafe.sim.build":
-            return True
+        names = {frame.f_globals.get("__name__"), frame.f_code.co_name}
+        if names & (_MUST_FINISH | _MAY_STOP):
+            return not names & _MUST_FINISH
     return False

@@ -68,7 +68,6 @@ class Cluster:
             head.communicate()  # closes its input
 
     def _start(self) -> dict[str, str]:
-        print("Starting Ray on this machine.", flush=True)
         self._head = subprocess.Popen(
             [sys.executable, "-m", "casebook.local_ray", json.dumps(self._options)],
             env=_NO_IDLE_WORKERS | experiments.environment(simulated=True) | {"PYTHONPATH": str(NOTEBOOKS)},
@@ -77,6 +76,7 @@ class Cluster:
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
+        print("Starting Ray on this machine.", flush=True)
         printed = []
         for line in self._head.stdout:
             if line.startswith(b"{"):

@@ -82,7 +82,7 @@ def _definition(release: str, file: str, name: str) -> list[_Line]:
             raise LookupError(f"{file} of {_label(release)} does not define {name}.")
         node = matches[-1]  # the earlier ones are overloads
     code = textwrap.dedent("\n".join(text.split("\n")[node.lineno - 1 : node.end_lineno]))
-    coloured = highlight(code, PythonLexer(), HtmlFormatter(nowrap=True, noclasses=True))
+    coloured = highlight(code, PythonLexer(), HtmlFormatter(nowrap=True, noclasses=True, style="xcode"))
     pairs = zip(code.split("\n"), coloured.split("\n"), strict=False)
     return [_Line(number, *pair) for number, pair in enumerate(pairs, node.lineno)]
 
@@ -108,4 +108,6 @@ def _show(title: str, rows: list[tuple[str, _Line]], context: int) -> None:
 
 
 def _row(sign: str, content: str) -> str:
-    return f'<pre style="margin: 0; color: black; background-color: {_BACKGROUNDS[sign]}">{content}</pre>'
+    # Both colours are fixed, so that it reads the same in a light and a dark theme.
+    style = f"margin: 0; padding: 1px; border: 0; color: black; background-color: {_BACKGROUNDS[sign]}"
+    return f'<pre style="{style}">{content}</pre>'

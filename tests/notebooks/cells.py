@@ -35,3 +35,14 @@ def opening(number, parameters=""):
         if has_tag(cell, "parameters"):
             sources.append(parameters)
     return "\n".join(sources)
+
+
+def assert_verdict_follows(kernel, number, fix, harmless):
+    """The bug goes with an edit, which is a surprise, or with a parameter, which is none."""
+    kernel.passes(opening(number))
+    fixed = kernel.passes(faulty(number, fix))
+    assert "bug absent" in fixed and "the other verdict" in fixed, fixed
+
+    kernel.passes(opening(number, harmless))
+    unaffected = kernel.passes(faulty(number))
+    assert "bug absent" in unaffected and "the other verdict" not in unaffected, unaffected

@@ -56,8 +56,12 @@ class Kernel:
         self.manager.interrupt_kernel()
 
     def descendants(self):
-        family = psutil.Process(self.manager.provisioner.pid).children(recursive=True)
-        return [process for process in family if is_running(process.pid)]
+        """The command lines of all that the kernel has started, as one text."""
+        words = []
+        for process in psutil.Process(self.manager.provisioner.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                words += process.cmdline()
+        return " ".join(words)
 
     def stops_quietly(self, source, stop_at):
         """Press Stop, and require one line in place of a traceback."""

@@ -1,6 +1,5 @@
 """The scripts in data/results/findings, as a maintainer runs them, and the doctor on verl's real releases."""
 
-import functools
 import json
 import os
 import re
@@ -19,18 +18,6 @@ FINDINGS = catalogue()
 SCRIPTS = {name: ROOT / "data" / finding["script"] for name, finding in FINDINGS.items()}
 DID_NOT_STRIKE, NO_VERDICT, STRUCK = 0, 1, 3
 
-# Imports take most of a script's time, so scripts share a process unless they need different tensordicts.
-IN_TURN = """
-import runpy, sys, torch
-
-for script in sys.argv[1:]:
-    torch.cuda.set_device(0)
-    try:
-        runpy.run_path(script, run_name="__main__")
-    except SystemExit as end:
-        print(f"status: {end.code}", end="\\f", flush=True)
-"""
-
 
 def simulate(releases, *arguments, devices=2, status=0):
     folders = [str(lab.release_folder(release)) for release in releases]
@@ -39,28 +26,18 @@ def simulate(releases, *arguments, devices=2, status=0):
     return run(*machine, *arguments, env=env, status=status, timeout=600)
 
 
-def group_of(name):
-    package = FINDINGS[name]["package"]
-    return package if package in ("torchrl", "tensordict") else "others"
+def test_a_script_shows_its_control_and_its_trial_and_says_that_the_bug_struck():
+    """Notebook 07 runs every script's experiment. The lines that follow it are the same in all."""
+    endings = {
+        script.read_text().partition("    for control in (True, False):")[2] for script in SCRIPTS.values()
+    }
+    assert len(endings) == 1
 
-
-@functools.cache
-def outputs(group):
-    names, releases = [name for name in FINDINGS if group_of(name) == group], []
-    for name in names:
-        releases += stand_ins(FINDINGS[name]["package"], FINDINGS[name]["checked"][-1])
-    printed = simulate(releases, "-c", IN_TURN, *map(SCRIPTS.get, names)).stdout
-    return dict(zip(names, printed.split("\f")[:-1], strict=True))
-
-
-@pytest.mark.parametrize("name", FINDINGS)
-def test_the_control_passes_and_the_bug_strikes(name):
-    package, version = FINDINGS[name]["package"], FINDINGS[name]["checked"][-1]
-    output = outputs(group_of(name))[name]
-    assert f"{package} {version}, torch " in output
+    version = FINDINGS["tensordict-to"]["checked"][-1]
+    output = simulate(stand_ins("tensordict", version), SCRIPTS["tensordict-to"], status=STRUCK).stdout
+    assert f"tensordict {version}, torch " in output and output.endswith("The bug struck.\n")
     control, trial = re.findall(r"^(?:control|trial): got (.*); wanted (.*)$", output, re.MULTILINE)
     assert control[0] == control[1] and trial[0] != trial[1]
-    assert output.endswith(f"The bug struck.\nstatus: {STRUCK}")
 
 
 def test_a_release_without_the_bug_is_cleared():
@@ -85,6 +62,7 @@ def test_every_script_stands_alone_and_is_in_the_catalogue():
     for name, script in SCRIPTS.items():
         source = script.read_text()
         assert "devsafe" not in source and "casebook" not in source
+        assert f'for name in ("{FINDINGS[name]["package"]}", ' in source
         assert f"if torch.cuda.device_count() < {FINDINGS[name]['gpus']}:" in source
 
 

@@ -196,42 +196,26 @@ def test_stop_during_an_install_leaves_nothing_and_the_cell_runs_again(kernel, r
     shutil.rmtree(home / "devsafe/releases", ignore_errors=True)
     kernel.stops_quietly(cell, stop_at="Downloading")
     assert not list((home / "devsafe/releases").iterdir())
-    assert not [child for child in kernel.descendants() if "pip" in child.cmdline()]
+    assert "pip install" not in kernel.descendants()
     assert kernel.passes(cell).endswith("0\n")
 
 
-@pytest.mark.parametrize(
-    "cell",
-    [
+def test_stop_during_the_simulators_compilation_leaves_nothing(tmp_path):
+    compiler, pids = tmp_path / "c++", tmp_path / "pids"
+    compiler.write_text(ENDLESS_COMPILER)
+    compiler.chmod(0o700)
+    cells = [
         "%%devsafe sim\nimport torch",
         "run(__import__, 'torch', machine='')",
         "import devsafe.sim; devsafe.sim.install()",
-    ],
-    ids=["magic", "run", "kernel"],
-)
-def test_stop_during_the_simulators_compilation_leaves_nothing(cell, tmp_path):
-    compiler = tmp_path / "c++"
-    compiler.write_text(ENDLESS_COMPILER)
-    compiler.chmod(0o700)
+    ]
     with kernels.kernel(tmp_path, CXX=str(compiler), XDG_CACHE_HOME=str(tmp_path)) as kernel:
         kernel.passes("%load_ext devsafe\nfrom casebook.experiments import run")
-        kernel.stops_quietly(cell, stop_at=tmp_path / "pids")
-        assert_all_ended(f"pids {(tmp_path / 'pids').read_text().strip()} end")
-    assert [path.suffix for path in (tmp_path / "devsafe").iterdir()] == [".lock"]
-
-
-def test_stop_while_ray_starts_ends_it_and_the_next_cell_starts_it_again(kernel):
-    kernel.passes("from casebook import ray_jobs")
-    cell = """
-cluster = ray_jobs.cluster(gpus=0, npus=0)
-with cluster.running() as variables:
-    print(variables["CASEBOOK_RAY_ADDRESS"])
-"""
-    kernel.stops_quietly(cell, stop_at="Starting Ray")
-    assert not [child for child in kernel.descendants() if child.name() in ("raylet", "gcs_server")]
-    assert "Starting Ray" in kernel.passes(cell)
-    assert "Starting Ray" not in kernel.passes(cell)
-    kernel.passes("cluster.stop()")
+        for cell in cells:
+            kernel.stops_quietly(cell, stop_at=pids)
+            assert_all_ended(f"pids {pids.read_text().strip()} end")
+            assert [path.suffix for path in (tmp_path / "devsafe").iterdir()] == [".lock"]
+            pids.unlink()
 
 
 def test_a_spawned_worker_runs_the_latest_definition_and_findings_cite_it(kernel):
@@ -265,22 +249,27 @@ total == Total(4)
     assert re.search(r"no findings.*\nTrue\n$", kernel.passes(experiment))
 
 
-def test_a_ray_actor_runs_a_cells_class(kernel, shared_ray):
-    cell = f"""
+def test_ray_starts_again_after_a_stop_and_its_actors_run_a_cells_class(kernel):
+    cell = """
 class Reader:
     def read(self):
         import torch
         return torch.ones(4, device="cuda").to("cpu", non_blocking=True).sum().item()
 
 def in_an_actor():
-    from casebook.local_ray import join_ray
     with join_ray() as ray:
-        return ray.get(ray.remote(num_gpus=1)(Reader).remote().read.remote())
+        return ray.get(ray.remote(num_cpus=0, num_gpus=1)(Reader).remote().read.remote())
 
-print(run(in_an_actor, machine="--devices 2", sanitized=True, env={shared_ray})[1])
+with ray_jobs.cluster(gpus=1, npus=0).running() as variables:
+    print(run(in_an_actor, machine="--devices 1", sanitized=True, env=variables)[1])
 """
+    kernel.passes("from casebook import ray_jobs; from casebook.local_ray import join_ray")
+    kernel.stops_quietly(cell, stop_at="Starting Ray")
+    assert not re.search("local_ray|raylet|gcs_server", kernel.descendants())
     text = kernel.passes(cell)
     assert re.search(r"cell_\d+.py:5\n +return torch.ones", text), text
+    kernel.passes("ray_jobs.cluster(gpus=1, npus=0).stop()")
+    assert not re.search("local_ray|raylet|gcs_server", kernel.descendants())
 
 
 @pytest.mark.parametrize(

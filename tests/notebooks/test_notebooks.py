@@ -2,39 +2,22 @@
 
 import shutil
 
-import pytest
-
 from devsafe._tools.lab._releases import cache
 from tests.notebooks import kernels
-from tests.notebooks.cells import faulty, opening, read
+from tests.notebooks.cells import assert_verdict_follows, faulty, opening, read
 from tests.processes import ROOT
 
-FIXES = {
-    "01": {"return weights ": "return weights.cpu() "},
-    "02": {"serialize(tensor)": "serialize(devsafe.share(tensor))", "recv())": "recv()).open()"},
-    "04": {'reply.to("cpu")': 'devsafe.move(reply, "cpu")'},
-    "05": {"reader.load_some_hf_weight([name])": "devsafe.load(folder, keys=[name])"},
-    "08": {"fsdp_utils.offload_fsdp_model_to_cpu(model)": "model.cpu()"},
-}
 ANNOUNCE = """
 import sys, time
 sys.addaudithook(lambda event, args: event == "import" and args[0] == "torch._tensor" and print("importing"))
 """
 
 
-@pytest.mark.parametrize("number", FIXES)
-def test_the_verdict_follows_the_cell(kernel, number):
-    kernel.passes(opening(number))
-    fixed = kernel.passes(faulty(number, FIXES[number]))
-    assert "bug absent" in fixed and "the other verdict" in fixed
-
-
-def test_the_verdict_and_what_is_expected_follow_the_parameters(kernel):
+def test_the_verdict_follows_the_cell_and_the_parameters(kernel):
+    """edits.py has the other notebooks, whose packages are slow to import."""
     refused = kernel.run(opening("01", "platform = 'windows'"))
     assert refused.traceback.startswith("platform is 'windows'") and "\n" not in refused.traceback
-    kernel.passes(opening("01", "platform = 'linux'"))
-    unaffected = kernel.passes(faulty("01"))
-    assert "bug absent" in unaffected and "the other verdict" not in unaffected
+    assert_verdict_follows(kernel, "01", {"return weights ": "return weights.cpu() "}, "platform = 'linux'")
 
 
 def test_the_first_notebooks_race_is_found_until_it_is_fixed(kernel):
@@ -68,12 +51,9 @@ def test_hardware_uses_the_machine_that_the_notebook_is_on_and_the_readers_mask(
         counted = kernel.passes("%%devsafe check\nimport torch\nprint(torch.cuda.device_count(), 'visible')")
         assert "1 visible" in counted
 
-        # The parameter asks for cuda:1, which the mask leaves no room for.
-        kernel.passes(opening("03", "hardware = True"))
-        shown = kernel.passes(faulty("03"))
-        assert "loss.py:659" in shown and "cuda:0 and cpu" in shown and "around this notebook" in shown
-        move = 'return devsafe.move(batch, device, skip="rollout_routed_experts") '
-        assert "bug absent" in kernel.passes(faulty("03", {"return batch ": move}))
+        # The mask leaves one GPU, so it stands in for the second.
+        chosen = kernel.passes("machines.use_here('cuda:1', hardware=True)[1]")
+        assert chosen == "'cuda:0'\n"
 
 
 def test_a_first_visit_to_a_copy_under_a_mask_with_stops_and_cells_run_twice(tmp_path):

@@ -48,21 +48,15 @@ def run_all(home, *options, status):
     return run("-m", "devsafe", "run-all", *options, cwd=home, status=status)
 
 
-def test_a_failure_is_loud_and_a_parameter_reaches_the_notebook(home):
-    failed = run_all(home, "out", "--only", "1", status=1)
-    assert "AssertionError" in failed.stderr and "FAILED: 01_answer" in failed.stderr
-    assert "1 passed, 0 failed" in run_all(home, "out", "--only", "01", "-p", "answer", "42", status=0).stdout
-    assert "answer = 42" in (home / "out/01_answer.ipynb").read_text()
-
-
-def test_a_wrong_verdict_fails_its_notebook_and_not_the_one_beside_it(home):
+def test_a_parameter_arrives_and_a_wrong_verdict_fails_its_notebook_and_not_the_one_beside_it(home):
     shutil.copytree(ROOT / "notebooks/casebook", home / "notebooks/casebook")
     meeting = "import os, time\nopen('{}', 'w')\nwhile not os.path.exists('{}'): time.sleep(0.1)\n"
-    meeting += "from casebook.verdicts import verdict\nverdict(answer == 0, 'It is zero.', expected={})"
+    meeting += "from casebook.verdicts import verdict\nverdict(answer == 42, 'It is 42.', expected={})"
     write(home, "03_right", meeting.format("3", "4", True))
     write(home, "04_wrong", meeting.format("4", "3", False))
-    done = run_all(home, "out", "--only", "3", "--only", "4", status=1)
+    done = run_all(home, "out", "--only", "3", "--only", "04", "-p", "answer", "42", status=1)
     assert "1 passed, 1 failed" in done.stdout and "FAILED: 04_wrong" in done.stderr
+    assert "AssertionError" in done.stderr and "answer = 42" in (home / "out/03_right.ipynb").read_text()
 
 
 @pytest.mark.parametrize("system", ["darwin", "win32"])

@@ -54,8 +54,9 @@ def release_folder(release: str) -> Path:
 
     Example:
         >>> from devsafe import lab
-        >>> (lab.release_folder("tensordict==0.9.1") / "tensordict" / "base.py").exists()
-        True
+        >>> lab.release_folder("tensordict")  # "tensordict==0.9.1" would install that release
+        Traceback (most recent call last):
+        ValueError: 'tensordict' is not a release. Write PACKAGE==VERSION, such as tensordict==0.9.1.
     """
     if not re.fullmatch(r"\w[\w.-]*==\w[\w.+!-]*", release):
         raise ValueError(f"{release!r} is not a release. Write PACKAGE==VERSION, such as tensordict==0.9.1.")
