@@ -15,6 +15,7 @@ from devsafe import lab
 _MUST_FINISH = {"importlib._bootstrap", "devsafe.sim.adapter", "ray._private.worker", "_execute_child"}
 # It does not wait for these: IPython running a cell, and two long waits inside the above that end cleanly.
 _MAY_STOP = {"run_code", "devsafe.sim.build", "fork_server.client"}
+_retries: list[threading.Timer] = []  # the next try of a Stop that has had to wait
 
 
 class SetupError(Exception):
@@ -35,6 +36,7 @@ def set_up() -> None:
     if hasattr(shell(), "kernel"):
         shell().input_transformers_cleanup.insert(0, _keep_leading_blank_lines)
         shell().events.register("pre_run_cell", _handle_stop)  # The kernel resets the handler for each cell.
+        shell().events.register("post_run_cell", _stop_if_still_due)
         _handle_stop()
 
 
@@ -54,9 +56,26 @@ def _handle_stop(cell: object = None) -> None:
 
 
 def _stop(number: int, frame: FrameType | None) -> None:
+    _cancel_retry()
     if _can_stop(frame):
         raise lab.Stopped
-    threading.Timer(0.05, os.kill, [os.getpid(), number]).start()
+    _retries.append(threading.Timer(0.05, os.kill, [os.getpid(), number]))
+    _retries[-1].start()
+
+
+def _cancel_retry() -> None:
+    while _retries:
+        _retries.pop().cancel()
+
+
+def _stop_if_still_due(cell: Any) -> None:
+    """A cell may end before it could be stopped. It fails all the same, so that Run All goes no further."""
+    if _retries:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        _cancel_retry()
+        if cell.success:
+            cell.error_in_exec = lab.Stopped()
+            shell().showtraceback((lab.Stopped, cell.error_in_exec, None))
 
 
 def _can_stop(innermost: FrameType | None) -> bool:

@@ -191,6 +191,12 @@ def test_a_stopped_magic_shows_what_the_sanitizer_has_found_and_no_traceback(ker
     assert "unwaited-read" in kernel.stops_quietly(cell, stop_at="asleep")
 
 
+def test_stop_lets_an_import_finish_and_then_fails_the_cell(kernel, home):
+    (home / "slow.py").write_text("import time\nprint('importing', flush=True)\ntime.sleep(2)\nprint('imported')")
+    assert "imported" in kernel.stops_quietly("import slow", stop_at="importing")
+    assert kernel.passes("import slow, time; time.sleep(0.2)") == ""
+
+
 def test_stop_during_an_install_leaves_nothing_and_the_cell_runs_again(kernel, releases, home):
     cell = "%%devsafe sim --with sample==1.0\nimport sample\nsample.double(1)"
     shutil.rmtree(home / "devsafe/releases", ignore_errors=True)
