@@ -15,7 +15,7 @@ def versions(*packages: str) -> dict[str, str]:
 
 def describe(*packages: str) -> None:
     listed = ", ".join(f"{name} {number}" for name, number in versions(*packages).items())
-    print(f"{listed}. Each result says whether it is simulated or measured on hardware.")
+    print(f"{listed}.\nEach result says whether it is simulated or measured on hardware.")
 
 
 def record(notebook: str, hardware: str = "simulated", /, **tables: pd.DataFrame) -> None:

@@ -56,6 +56,13 @@ def patch(old: str, new: str, file: str, name: str, *, about: Sequence[str] = ()
     _show(f"{_label(old)} to {_label(new)}: {file}, {name}", rows, context)
 
 
+def diff(title: str, old: list[str], new: list[str]) -> None:
+    """Show the changes between two lists of lines, in the same colours."""
+    changes = list(difflib.unified_diff(old, new, n=1, lineterm=""))[3:]
+    plain = ["  ..." if line.startswith("@@") else line for line in changes]
+    _display(title, plain, [_row(line[0], html.escape(line)) for line in plain])
+
+
 def _texts(source: list[_Line]) -> list[str]:
     return [line.text for line in source]
 
@@ -103,6 +110,10 @@ def _show(title: str, rows: list[tuple[str, _Line]], context: int) -> None:
         margin = f"{line.number:5} {sign} "
         plain.append(margin + line.text)
         coloured.append(_row(sign, html.escape(margin) + line.coloured))
+    _display(title, plain, coloured)
+
+
+def _display(title: str, plain: list[str], coloured: list[str]) -> None:
     page = f"<b>{html.escape(title)}</b>{''.join(coloured)}"
     display({"text/plain": "\n".join([title, *plain]), "text/html": f"<div>{page}</div>"}, raw=True)
 

@@ -192,7 +192,9 @@ def test_a_stopped_magic_shows_what_the_sanitizer_has_found_and_no_traceback(ker
 
 
 def test_stop_lets_an_import_finish_and_then_fails_the_cell(kernel, home):
-    (home / "slow.py").write_text("import time\nprint('importing', flush=True)\ntime.sleep(2)\nprint('imported')")
+    (home / "slow.py").write_text(
+        "import time\nprint('importing', flush=True)\ntime.sleep(2)\nprint('imported')"
+    )
     assert "imported" in kernel.stops_quietly("import slow", stop_at="importing")
     assert kernel.passes("import slow, time; time.sleep(0.2)") == ""
 
