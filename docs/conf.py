@@ -37,6 +37,7 @@ html_static_path = ["website/static"]
 html_css_files = ["site.css"]
 html_show_copyright = False
 html_copy_source = False
+pygments_dark_style = "github-dark"
 copybutton_exclude = ".linenos, .gp, .go"
 copybutton_selector = "div.highlight pre:not(.cell_output pre)"
 

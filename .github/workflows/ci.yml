@@ -56,4 +56,4 @@ jobs:
           python-version: "3.12"
       - if: runner.os == 'Windows'
         run: choco install make --no-progress
-      - run: make test-library PYTHON=python
+      - run: make test-library site PYTHON=python

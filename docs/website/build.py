@@ -24,7 +24,7 @@ def build(repository: Path, site: Path) -> None:
         shutil.rmtree(site)
     with tempfile.TemporaryDirectory() as scratch:
         sources, html, doctrees = (Path(scratch, name).resolve() for name in ("sources", "html", "doctrees"))
-        gather(repository, sources)
+        gather(repository.resolve(), sources)
         arguments = [sources, html, "--conf-dir", ROOT / "docs", "--doctree-dir", doctrees]
         with contextlib.redirect_stderr(io.StringIO()) as warnings:
             status = build_main([*map(str, arguments), "--quiet", "--no-color", "--fail-on-warning"])
