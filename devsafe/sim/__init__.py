@@ -37,6 +37,7 @@ def install(
 
     Call it before any GPU work, or run the program under `devsafe sim`. A process has one machine, so a second
     call with the same arguments does nothing. The first use compiles the simulator, which takes about 30 s.
+    In a notebook, it drops a `CUDA_VISIBLE_DEVICES` that Jupyter was started with, as that names real GPUs.
 
     Args:
         backend: "cuda", "npu" or "mps". An "mps" machine has one GPU.

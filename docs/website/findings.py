@@ -61,11 +61,10 @@ def _case(entry: Entry, notebooks: Path) -> Bug:
         "What happens": escape(entry["cause"]),
         "Affects": " ".join(map(_affects, releases)),
         "Remedy": escape(entry["remedy"]),
-        "Reproduction": reproduction,
+        "Reproduction": f"{reproduction}, with {escape(entry['reproduced_in'])}",
         "Related": _links(entry),
     }
-    title = escape(f"{entry['case']}. {entry['title']}")
-    packages = "; ".join(map(_package, releases))
+    title, packages = escape(f"{entry['case']}. {entry['title']}"), escape(entry["reproduced_in"])
     return Bug(f"case-{entry['case']}", title, packages, reproduction, *_hardware(entry), details)
 
 
@@ -83,9 +82,8 @@ def _finding(entry: Entry, release: Entry, notebooks: Path) -> Bug:
 
 
 def _hardware(entry: Entry) -> tuple[str, str]:
-    return escape(entry.get("gpus", "")), "**confirmed**" if entry.get(
-        "confirmed_on_hardware"
-    ) else "not confirmed"
+    state = "**confirmed**" if entry["confirmed_on_hardware"] else "not confirmed"
+    return escape(entry["gpus"]), state
 
 
 def _package(release: Entry) -> str:

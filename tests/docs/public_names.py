@@ -52,7 +52,7 @@ def class_faults(cls):
         yield from (
             f"Attributes lacks {name}" for name in sorted(fields - (entries(cls, "Attributes") or set()))
         )
-    elif not issubclass(cls, Exception) and cls.__name__ not in RESULTS:
+    elif not issubclass(cls, BaseException) and cls.__name__ not in RESULTS:
         yield from argument_faults(cls, cls.__init__)
     if cls.__name__ in PLUGINS:
         return

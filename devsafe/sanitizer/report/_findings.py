@@ -106,11 +106,12 @@ class Finding:
         >>> import torch
         >>> from devsafe.sanitizer import sanitize
         >>> with sanitize(raises=False) as report:
-        ...     loss = torch.ones(1, device="cuda").to("cpu", non_blocking=True)
-        ...     logged = loss.item()
-        >>> (finding,) = report.findings
-        >>> finding.rule, finding.count, len(finding.sites)
-        ('unwaited-read', 1, 2)
+        ...     for step in range(3):
+        ...         staging = torch.ones(4).pin_memory()
+        ...         batch = staging.to("cuda", non_blocking=True)
+        ...         staging[0] = step  # before the copy has finished
+        >>> [(finding.rule, finding.count) for finding in report.findings]
+        [('early-overwrite', 3)]
     """
 
     rule: str
