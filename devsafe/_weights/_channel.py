@@ -31,6 +31,7 @@ import operator
 import re
 import time
 from array import array
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -65,12 +66,18 @@ class Head:
     def __init__(self, region: Region) -> None:
         self.region = region
         self.words = memoryview(region.memory)[:HEADER].cast("Q")
+        self.slots: dict[int, Slot] = {}  # those that this process has open, by their numbers
 
-    def attach_slots(self, known: dict[int, "Slot"], card: SendersCard | None) -> None:
-        """Add to `known` the slots that have been made since."""
-        for number in set(map(int, self.region.parts())) - known.keys():
+    @cached_property
+    def manifest(self) -> Manifest:
+        """The writer sets its own, since a first generator has yet to fill it in."""
+        return Manifest.decode(self.region.read(HEADER, self.words[LENGTH]))
+
+    def attach_slots(self) -> None:
+        """Open the slots that have been made since."""
+        for number in set(map(int, self.region.parts())) - self.slots.keys():
             with contextlib.suppress(PeerGoneError):
-                known[number] = Slot(Region(f"{self.region.name}.{number}"), card)
+                self.slots[number] = Slot(Region(f"{self.region.name}.{number}"), self.manifest.card)
 
 
 class Slot:
@@ -136,15 +143,15 @@ class Slot:
         self.on_card = self._buffer = None
 
 
-def finalize_channel(head: Head, slots: dict[int, Slot], run_id: str) -> None:
+def finalize_channel(head: Head) -> None:
     """Free what an ended writer's readers cannot need, and put its last version where they all reach it.
 
     Several processes may do this at once, since they write the same bytes.
     """
-    held = {subscriber.version for subscriber in _roster.living(run_id)}
+    held = {subscriber.version for subscriber in _roster.living(head.manifest.run_id)}
     number = head.words[SLOT]
     is_awaited = bool(held - {head.words[VERSION]})
-    for other, slot in slots.items():
+    for other, slot in head.slots.items():
         if other == number:
             is_needed = is_awaited or slot.card is None
         else:
@@ -153,7 +160,7 @@ def finalize_channel(head: Head, slots: dict[int, Slot], run_id: str) -> None:
             is_needed = slot.version in held and slot.card is None and has_room
         if not is_needed:
             _retire_if_unpinned(slot)
-    latest = slots.get(number)
+    latest = head.slots.get(number)
     if latest and not head.words[APPENDED]:
         if latest.card is None:
             must_move = is_awaited and number not in FIRST_SLOTS
@@ -161,7 +168,7 @@ def finalize_channel(head: Head, slots: dict[int, Slot], run_id: str) -> None:
             must_move = head.region.owner_alive()  # Only a living writer's GPU can be read.
         if must_move:
             _move_to_head(head, latest)
-    _roster.remove(run_id)
+    _roster.remove(head.manifest.run_id)
 
 
 def _move_to_head(head: Head, slot: Slot) -> None:
@@ -198,10 +205,8 @@ def remove_dead_publishers() -> None:
     for name in _regions.find("", alive=False):
         with contextlib.suppress(DevsafeError), contextlib.closing(Region(name)) as region:
             if head := head_in(region):
-                slots: dict[int, Slot] = {}
-                manifest = read_manifest(head)
-                head.attach_slots(slots, manifest.card)
-                finalize_channel(head, slots, manifest.run_id)
+                head.attach_slots()
+                finalize_channel(head)
     _regions.sweep()
 
 
@@ -218,10 +223,6 @@ def stem_of(name: str) -> str:
         raise TypeError(f"A name must be a non-empty string, not {name!r}.")
     readable = re.sub(r"[^A-Za-z0-9]+", "_", name)[:32]
     return f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:12]}-"
-
-
-def read_manifest(head: Head) -> Manifest:
-    return Manifest.decode(head.region.read(HEADER, head.words[LENGTH]))
 
 
 def deadline_after(timeout: float | None) -> float:

@@ -17,7 +17,6 @@ _APPENDED_SLOT = -1
 class Reader:
     def __init__(self, name: str, timeout: float | None) -> None:
         self._name = name
-        self._slots: dict[int, Slot] = {}
         self._stopped = False
         deadline = _channel.deadline_after(timeout)
         while not (head := open_head(name)):
@@ -28,16 +27,16 @@ class Reader:
                     "starts at its first publish()."
                 )
             time.sleep(0.05)
-        self._head = head
+        self._head, self._slots = head, head.slots
         if head.words[FORMAT] != _channel.THIS_FORMAT:
             raise DevsafeError(
                 f"Publisher {name!r} runs another release of devsafe. Use one in both processes."
             )
-        self.manifest = _channel.read_manifest(head)
+        self.manifest = head.manifest
         if self.manifest.card:
             self.manifest.card.locate()
         self.entry = _roster.Entry(self.manifest.run_id)
-        head.attach_slots(self._slots, self.manifest.card)
+        head.attach_slots()
 
     @property
     def latest(self) -> int:
@@ -111,7 +110,7 @@ class Reader:
             return self._slots[_APPENDED_SLOT]
         number = head.words[SLOT]
         if number and number not in self._slots:
-            head.attach_slots(self._slots, self.manifest.card)
+            head.attach_slots()
             missing = number not in self._slots and number == head.words[SLOT]
             if missing and not head.words[APPENDED] and head.region.owner_alive():
                 raise SharedMemoryError(
@@ -135,7 +134,7 @@ class Reader:
         if last and last.version == version:
             return last
         if not any(slot.version == version for slot in self._slots.values()):
-            self._head.attach_slots(self._slots, self.manifest.card)
+            self._head.attach_slots()
         for slot in self._slots.values():
             pinned = slot.version == version and slot.region.try_lock(exclusive=False)
             if pinned and slot.version == version and self._opens(slot):

@@ -33,7 +33,7 @@ from devsafe._weights._manifest import Manifest
 Fill = Callable[[Slot], bytes]
 
 # A spare slot is given back once this many versions in a row have not needed it.
-_PATIENCE = 16
+_IDLE_VERSIONS = 16
 
 
 def next_version(last: int, asked: int | None) -> int:
@@ -52,15 +52,14 @@ class Writer:
 
     def __init__(self, name: str, manifest: Manifest) -> None:
         self._name, self._manifest = name, manifest
-        self._slots: dict[int, Slot] = {}
         self.version = 0  # the latest
         self._made = 0  # the number of the newest slot
-        self._writes = 0
-        self._last_used: dict[int, int] = {}  # for each slot, the count of writes when it was last claimed
+        self._idle: dict[int, int] = {}  # for each spare slot, how many versions in a row have not needed it
         self._interrupted = False  # a write was cut short, and may have left locks and files
         _channel.remove_dead_publishers()
         self._head = Head(_claim_name(name))
-        self._finalizer = weakref.finalize(self, _close, self._head, self._slots, manifest.run_id)
+        self._head.manifest, self._slots = manifest, self._head.slots
+        self._finalizer = weakref.finalize(self, _close, self._head)
         _system.after_fork(self._leave_to_parent)
         try:
             if not manifest.is_empty:
@@ -97,8 +96,6 @@ class Writer:
         self._interrupted = True
         self._begun_at = time.time_ns()
         self._drafted = self._claim()
-        self._writes += 1
-        self._last_used[self._drafted] = self._writes
         self.draft.words[VERSION] = 0
         return self.draft
 
@@ -112,10 +109,10 @@ class Writer:
             self._admit_readers()
         self.draft.words[VERSION] = version
         self._announce(self._drafted)
-        for spare in self._slots.keys() - _channel.FIRST_SLOTS:
-            is_idle = self._writes - self._last_used.get(spare, 0) > _PATIENCE
-            if is_idle and self._slots[spare].region.try_lock(exclusive=True):
-                self._last_used.pop(spare, None)
+        spares = self._slots.keys() - {*_channel.FIRST_SLOTS, self._drafted}
+        self._idle = {spare: self._idle.get(spare, 0) + 1 for spare in spares}
+        for spare, versions in self._idle.items():
+            if versions > _IDLE_VERSIONS and self._slots[spare].region.try_lock(exclusive=True):
                 self._slots.pop(spare).retire()
         self._interrupted = False
 
@@ -171,7 +168,7 @@ class Writer:
         """`finished` tells readers that no restart will follow. After Ctrl-C, another call does the rest."""
         if self._finalizer.alive:
             self._head.words[CLOSED] |= finished
-            _close(self._head, self._slots, self._manifest.run_id)
+            _close(self._head)
             self._finalizer.detach()
         vars(self).pop("_head", None)
 
@@ -201,24 +198,26 @@ def _claim_name(name: str) -> Region:
     raise DevsafeError(f"A running publisher is already called {name!r}. Close it or pick another name.")
 
 
-def _close(head: Head, slots: dict[int, Slot], run_id: str) -> None:
+def _close(head: Head) -> None:
     try:
-        _channel.finalize_channel(head, slots, run_id)
+        _channel.finalize_channel(head)
     except Exception:
-        _release(head, slots)
+        _release(head)
         raise
-    _release(head, slots)
+    _release(head)
 
 
-def _release(head: Head, slots: dict[int, Slot]) -> None:
+def _release(head: Head) -> None:
     head.region.close()
     head.region.wake()
-    pinned = [slot for slot in slots.values() if slot.on_card is not None]
-    for slot in slots.values():
-        if slot not in pinned:
+    pinned = []
+    for slot in head.slots.values():
+        if slot.on_card is None:
             slot.release_memory()
             slot.region.close()
-    slots.clear()
+        else:
+            pinned.append(slot)
+    head.slots.clear()
     if pinned:
         with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
             threading.Thread(target=_free_when_unpinned, args=(pinned,), daemon=True).start()

@@ -19,7 +19,7 @@ from devsafe._core._backend import (
 )
 from devsafe._core._errors import DevsafeError
 from devsafe._core.batches._walk import Walk, path
-from devsafe._core.tensors._layout import dense_stride, in_order_of, is_plain
+from devsafe._core.tensors._layout import dense_stride, in_order_of, is_plain, sent_dtype
 from devsafe._core.tensors._packer import Packer
 from devsafe._core.tensors._pump import CHUNK_BYTES, SMALL_BYTES
 
@@ -30,12 +30,6 @@ def send(
     walk: Walk, tensors: Tensors, device: torch.device, dtype: torch.dtype | None, overlap: bool
 ) -> Callable[[], Tensors]:
     """Start the copies, on side streams if they are to `overlap`. Gives a function that completes them."""
-
-    def dtype_for(tensor: Tensor) -> torch.dtype:
-        if dtype is not None and tensor.is_floating_point():
-            return dtype
-        return tensor.dtype
-
     results: Tensors = {}
     raw = []
     targets, sources = [], []
@@ -47,28 +41,27 @@ def send(
                 if crosses and is_plain(tensor) and not tracked:
                     raw.append(tensor)
                     continue
-                results[key] = tensor.to(device, dtype_for(tensor))
+                results[key] = tensor.to(device, sent_dtype(tensor, dtype))
                 # Even a blocking copy between two GPUs returns before it has run.
                 if crosses and tensor.device.type == device.type:
                     mark(device)()
             if overlap and raw:
                 _enter_side_streams(streams, {tensor.device for tensor in raw}, device)
             for tensor in raw:
-                result = _empty_like(tensor, dtype_for(tensor), device, overlap)
+                result = _empty_like(tensor, sent_dtype(tensor, dtype), device, overlap)
                 results[id(tensor)] = result
                 targets.append(in_order_of(result, result))
                 sources.append(in_order_of(result, tensor))
         except (RuntimeError, TypeError, AssertionError) as error:
             where = next(path(place) for place, found in walk.places().items() if found is tensor)
-            if isinstance(
-                error, torch.OutOfMemoryError
-            ):  # Callers catch this type to retry with a smaller batch.
+            # Callers catch this type to retry with a smaller batch.
+            if isinstance(error, torch.OutOfMemoryError):
                 error.add_note(f"Raised while moving {where} to {device}.")
                 raise
             found = f"{where} ({tensor.device}, {tensor.dtype})"
-            if lacks(device, dtype_for(tensor)):
+            if lacks(device, sent_dtype(tensor, dtype)):
                 raise DevsafeError(
-                    f"Cannot move {found} to {device}, which has no {dtype_for(tensor)}. "
+                    f"Cannot move {found} to {device}, which has no {sent_dtype(tensor, dtype)}. "
                     "Cast floats with dtype=torch.float32, or pass skip=."
                 ) from error
             raise DevsafeError(f"Cannot move {found} to {device}: {error}") from error

@@ -41,7 +41,7 @@ def _publishers() -> list[dict[str, Any]]:
             head = _channel.head_in(region)
             if head is None:
                 continue
-            manifest = _channel.read_manifest(head)
+            manifest = head.manifest
             # The subscribers come first, so that none can be ahead of the version.
             subscribers = _roster.living(manifest.run_id)
             version = head.words[_channel.VERSION]

@@ -134,7 +134,7 @@ def test_a_call_from_inside_a_call_is_refused():
 
 @pytest.mark.skipif(os.name == "nt", reason="it counts files, which Windows removes late")
 def test_ctrl_c_at_any_line_of_adding_or_retiring_a_slot_strands_no_copy(shm_folder, monkeypatch):
-    monkeypatch.setattr("devsafe._weights._writer._PATIENCE", 0)
+    monkeypatch.setattr("devsafe._weights._writer._IDLE_VERSIONS", 0)
     source, target, line = {"w": torch.zeros(2)}, {"w": torch.zeros(2)}, 1
     with WeightPublisher(source) as publisher:
 
