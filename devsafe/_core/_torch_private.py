@@ -7,11 +7,6 @@ from typing import Any
 import torch
 
 
-def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """`copy_` for each pair, in a few kernels."""
-    torch._foreach_copy_(targets, sources)
-
-
 def has_handles(kind: str) -> bool:
     """Whether torch can export this backend's memory to another process."""
     return hasattr(torch.UntypedStorage, f"_share_{kind}_") and hasattr(

@@ -25,10 +25,3 @@ def test_a_device_handle_has_the_fields_that_are_sent():
 def test_allocator_settings_are_text():
     assert isinstance(_torch_private.allocator_settings(), str)
     assert hasattr(torch._C, "_accelerator_getAllocatorSettings") or torch.__version__ < "2.13"
-
-
-def test_a_list_of_copies_casts_and_follows_strides():
-    sources = [torch.arange(6.0).view(2, 3).T, torch.tensor(7.0)]
-    targets = [torch.zeros(source.shape, dtype=torch.bfloat16) for source in sources]
-    _torch_private.copy_each(targets, sources)
-    assert [target.tolist() for target in targets] == [source.tolist() for source in sources]

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from devsafe._core._backend import HOST, lacks
-from devsafe._core._torch_private import copy_each
 from devsafe._core.tensors import _pump
 from devsafe._core.tensors._bytes import copy_into, is_raw, unexpanded
 from devsafe._core.tensors._layout import ALIGNMENT, Layout
@@ -26,7 +25,7 @@ class Packer:
     """A plan for these targets and sources, and for any others with their devices, dtypes and layouts."""
 
     def __init__(self, targets: list[Tensor], sources: list[Tensor]) -> None:
-        # A bundle is copied at once. It holds the positions of its tensors, in a row for each pair of dtypes.
+        # A bundle crosses in one copy. It holds the positions of its tensors, in a row for each pair of dtypes.
         self._bundles: dict[object, dict[object, list[int]]] = defaultdict(lambda: defaultdict(list))
         self._alone = []
         chunk = filled = 0
@@ -34,19 +33,13 @@ class Packer:
             devices = to.device, source.device
             dtypes = to.dtype, source.dtype
             nbytes = to.nbytes
-            if not nbytes:
-                continue
-            if not (is_raw(to) and _can_pack(devices, dtypes)):
-                self._alone.append(position)
-            elif devices[0] == devices[1]:
-                self._bundles[devices][dtypes].append(position)
-            elif nbytes <= SMALL_BYTES:
+            if 0 < nbytes <= SMALL_BYTES and is_raw(to) and _can_pack(devices, dtypes):
                 filled += nbytes + ALIGNMENT
                 if filled > _pump.CHUNK_BYTES:
                     chunk += 1
                     filled = nbytes + ALIGNMENT
                 self._bundles[devices, chunk][dtypes].append(position)
-            else:
+            elif nbytes:
                 self._alone.append(position)
 
     def start(self, targets: list[Tensor], sources: list[Tensor]) -> Callable[[], None]:
@@ -95,10 +88,6 @@ def _copy_together(bundle: list[Row], pump_for: Callable[[Tensor, Tensor], Pump]
     targets, sources = bundle[0]
     to, source = targets[0], sources[0]
     pump = pump_for(to, source)
-    if to.device == source.device:
-        for targets, sources in bundle:
-            copy_each(targets, sources)
-        return
     # A row's tensors lie end to end as one, since a place for each would cost more than copying it.
     layout = Layout()
     rows = []
