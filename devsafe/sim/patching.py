@@ -14,6 +14,8 @@ def replace_everywhere(*pairs: tuple[object, Any]) -> None:
     """For each (old, new), also reach the parts of torch that took a reference before the simulator came."""
     new_for = {id(old): new for old, new in pairs}
     for owner in _owners():
+        if not isinstance(owner, type) and new_for.keys().isdisjoint(map(id, list(vars(owner).values()))):
+            continue  # Nearly every module, and each simulated process pays for this search.
         for name, value in list(vars(owner).items()):
             if id(value) in new_for:
                 setattr(owner, name, new_for[id(value)])

@@ -5,7 +5,8 @@
 
 The program is a true child of its caller, so its pid, signals, pipes and exit status work as usual. The Python
 programs that it starts in turn, through subprocess or multiprocessing, are served too. A launch that a fork
-cannot imitate is left to the system, and so is every launch outside Linux or beside a real GPU.
+cannot imitate is left to the system, and so is every launch outside Linux or beside a real GPU. So are the launches
+of a process that came from `os.fork` or from multiprocessing's "fork" or "forkserver": it has no server.
 
 One launch goes like this:
 
@@ -20,7 +21,7 @@ A server exits when its owner's end of their socket closes.
 How a served program differs from one that the system started:
 
 - Its server is one more child process, and one more descriptor.
-- numpy and torch's other dependencies are imported already, and `import torch` brings all of preloaded.MODULES.
+- torch's and pytest's dependencies are imported already, and `import torch` brings all of preloaded.MODULES.
 - It has the same string hashes as the other forks, and its tracebacks begin with the server's frames.
 - `-P` keeps the program's folder off its path, but does not show in sys.flags.
 - torch's own modules and C++ objects are not destroyed at exit. With Triton, stderr ends after the exit handlers.

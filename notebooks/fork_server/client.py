@@ -241,6 +241,7 @@ def _forget_all() -> None:
     """After a fork. The parent's servers can give children to the parent only."""
     global _lock
     _lock = threading.Lock()
+    _asked.set(False)
     while servers:
         servers.popitem()[1].socket.close()
 

@@ -42,6 +42,8 @@ def conditions(env: dict[str, str]) -> tuple[object, ...]:
     """What a fork takes from its server. A server can serve only callers for which this is the same."""
     variables = []
     for name, value in sorted(env.items()):
+        if name.startswith("PYTHON") and not value:  # Python takes it for unset.
+            continue
         if name.startswith(_READ_AT_START) and not name.startswith(_READ_LATER):
             variables.append((name, value))
     limits = [resource.getrlimit(limit) for limit in _LIMITS]

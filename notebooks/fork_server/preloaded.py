@@ -4,6 +4,7 @@ The simulator and the sanitizer join a process at its `import torch`, so that mo
 """
 
 import atexit
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -11,6 +12,7 @@ import os
 import sys
 import weakref
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 
 # Every optimizer imports torch._dynamo, which takes as long again as torch.
@@ -22,6 +24,7 @@ MODULES = (
     "torch.distributed.tensor",
 )
 
+_MADV_COLLAPSE = 25
 _packages: set[str] = set()  # every top-level name that is imported already
 
 
@@ -30,12 +33,27 @@ def load() -> None:
     gc.disable()
     for name in MODULES:
         importlib.import_module(name)
+    with contextlib.suppress(ImportError):  # Test scripts use it. Its private package is the slow part.
+        importlib.import_module("pytest")
+        del sys.modules["pytest"]
     _skip_torchs_teardown()
     # No collection looks at these objects again, which also keeps their pages shared between the forks.
     gc.freeze()
     gc.enable()
+    _use_huge_pages()
     _packages.update(name.partition(".")[0] for name in sys.modules)
     _packages.difference_update(["__main__", "sitecustomize", __package__])
+
+
+def _use_huge_pages() -> None:
+    """Most of a fork's cost is its page tables, which this makes smaller. Linux before 6.1 refuses, harmlessly."""
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, access, _, _, _, *name = line.split()
+        if access == "rw-p" and name in ([], ["[heap]"]):
+            start, end = (int(address, 16) for address in span.split("-"))
+            madvise(start, end - start, _MADV_COLLAPSE)
 
 
 def _skip_torchs_teardown() -> None:
