@@ -7,6 +7,9 @@ ONLY ?=
 TORCH ?= 2.9.1
 SYSTEM := $(if $(filter Windows_NT,$(OS)),Windows,$(shell uname -s))
 
+# Without cached bytecode, each of the tests' and notebooks' processes would compile devsafe again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Before anything is installed. The first goal is the default.
 ON_THE_SIMULATOR := run-all lab notebooks test test-host test-device test-feature wheel-check bench opinfo stacks notebook-variants gpu-rehearsal verl-check sglang-check
 ifneq ($(SYSTEM),Linux)
@@ -33,17 +36,20 @@ test: $(VENV)/.dev
 	$(BIN)/python -m devsafe.sim.build
 	$(MAKE) --no-print-directory -j2 --output-sync test-host test-device
 
+# One worker more than CI's cores, since tests spend part of their time waiting for other processes.
 test-host: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder
+	$(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder
 
 test-device: $(VENV)/.dev
 	$(BIN)/pytest -q tests/device --devsafe-sim=cuda:4
 
 FEATURE_TESTS = $(if $(FEATURE),$(wildcard $(addsuffix /$(FEATURE),tests tests/library tests/sim tests/device)))
+FEATURE_ON_DEVICE = $(filter tests/device%,$(FEATURE_TESTS))
+FEATURE_ON_HOST = $(filter-out tests/device%,$(FEATURE_TESTS))
 test-feature: $(VENV)/.dev  ## FEATURE=weights runs every folder of that name under tests/
 	$(if $(FEATURE_TESTS),,$(error Set FEATURE to the name of a folder in tests/ or tests/sim/, such as FEATURE=weights))
-	$(BIN)/pytest -q -n 2 --dist loadgroup $(filter-out tests/device%,$(FEATURE_TESTS))
-	$(if $(filter tests/device/%,$(FEATURE_TESTS)),$(BIN)/pytest -q tests/device/$(FEATURE) --devsafe-sim=cuda:4)
+	$(if $(FEATURE_ON_HOST),$(BIN)/pytest -q -n 2 --dist loadgroup $(FEATURE_ON_HOST))
+	$(if $(FEATURE_ON_DEVICE),$(BIN)/pytest -q $(FEATURE_ON_DEVICE) --devsafe-sim=cuda:4)
 
 test-library: $(VENV)/.test  ## the tests that need no compiler and no Linux
 	$(BIN)/pytest -q tests/library

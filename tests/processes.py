@@ -3,7 +3,9 @@
 On Linux they come from notebooks/fork_server, and so do the Python programs that they start.
 """
 
+import argparse
 import contextlib
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -23,6 +25,11 @@ def torchrun(count):
 
 
 TORCHRUN = torchrun(2)
+
+# For multiprocessing. The children share nothing with the test's process, and have these imports done.
+CONTEXT = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+PRELOADED = ["torch", "pytest", "devsafe._sharing._share", "devsafe._weights._publisher"]
+CONTEXT.set_forkserver_preload(PRELOADED)
 
 
 def environment(**variables):
@@ -65,9 +72,10 @@ def _end(process):
     process.wait()
 
 
-def run_script(folder, source, *, sim=None, **options):
+def run_script(folder, source, *, sim=None, env=None, **options):
     """Run `source` as a file in `folder`. `sim` holds options of `devsafe sim`, such as "--backend npu"."""
-    return run(*_simulator(sim), _write(folder, source), **options)
+    with _machine(sim, env or {}) as env:
+        return run(_write(folder, source), env=env, **options)
 
 
 def run_ranks(folder, source, count, sim=None, *, env=None, **options):
@@ -75,8 +83,8 @@ def run_ranks(folder, source, count, sim=None, *, env=None, **options):
 
     The ranks share one standard output. The script calls `init_process_group` itself.
     """
-    env = {**LOOPBACK, **(env or {})}
-    return run(*_simulator(sim), *torchrun(count), _write(folder, source), env=env, **options)
+    with _machine(sim, {**LOOPBACK, **(env or {})}) as env:
+        return run(*torchrun(count), _write(folder, source), env=env, **options)
 
 
 def _write(folder, source):
@@ -85,7 +93,16 @@ def _write(folder, source):
     return script
 
 
-def _simulator(options):
+@contextlib.contextmanager
+def _machine(options, variables):
+    """Hold a simulated machine as `devsafe sim` does, without its process. Gives the `env` that joins it."""
     if options is None:
-        return []
-    return ["-m", "devsafe", "sim", *options.split(), "--", sys.executable]
+        yield variables
+        return
+    from devsafe._tools.cli import sim
+
+    parser, env = argparse.ArgumentParser(), environment(**variables)
+    sim.add_arguments(parser)
+    parser.set_defaults(parser=parser)
+    with sim.simulated(parser.parse_args([*options.split(), "python"]), env):
+        yield env

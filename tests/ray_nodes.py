@@ -1,15 +1,35 @@
-"""A Ray with several nodes, on this machine."""
+"""Jobs on the tests' shared Ray, and a Ray with several nodes on this machine."""
 
 import contextlib
 import os
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from casebook.local_ray import local_ray
+from casebook.forked_workers import forked_workers
+from casebook.local_ray import join_ray, local_ray
+
+
+@contextlib.contextmanager
+def ray_job(env: dict[str, str] | None = None, **cluster: Any) -> Iterator[ModuleType]:
+    """A job on the shared Ray, or on one of its own with the options `cluster`.
+
+    Its workers are forks that have imported torch. tests/sanitizer/test_children.py has those that Ray launches.
+    """
+    vars(sys.modules["__main__"]).pop(
+        "__file__", None
+    )  # or multiprocessing would run the script in each worker
+    with forked_workers([]) as python:
+        if cluster:
+            job = local_ray(env=env, runtime_env={"py_executable": python}, **cluster)
+        else:
+            job = join_ray(env=env, python=python)
+        with job as ray:
+            yield ray
 
 
 class LocalCluster:
@@ -45,12 +65,12 @@ class LocalCluster:
 
 
 @contextlib.contextmanager
-def local_cluster(**options: Any) -> Iterator[LocalCluster]:
-    """`local_ray`, to which nodes can be added.
+def local_cluster(start: Callable[..., Any] = local_ray, **options: Any) -> Iterator[LocalCluster]:
+    """`local_ray` or `ray_job`, to which nodes can be added.
 
     The head of ray.cluster_utils.Cluster sends a usage report even when that is disabled. This one does not.
     """
-    with local_ray(**options) as ray:
+    with start(**options) as ray:
         cluster = LocalCluster(ray)
         try:
             yield cluster

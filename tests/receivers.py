@@ -4,22 +4,13 @@ import contextlib
 import io
 import multiprocessing
 import os
-import sys
 import time
 import warnings
 
 import torch
 
 import devsafe
-
-
-def context():
-    """Starts processes that have imported torch already, where the system allows."""
-    if sys.platform == "win32":
-        return multiprocessing.get_context("spawn")
-    server = multiprocessing.get_context("forkserver")
-    server.set_forkserver_preload(["torch", "devsafe._sharing._share"])
-    return server
+from tests.processes import CONTEXT
 
 
 class SavesItself:
@@ -101,11 +92,15 @@ def receive_and_wait(pipe):
 
 
 @contextlib.contextmanager
-def running(target, *arguments, pipe_first=False):
-    """Start `target` with one end of a pipe, and give the process and the other end."""
-    ours, theirs = context().Pipe()
+def running(target, *arguments, pipe_first=False, probes=False):
+    """Start `target` with one end of a pipe, and give the process and the other end.
+
+    One that `probes` for IPC is spawned, so that the probe's two processes can come from notebooks/fork_server.
+    """
+    context = multiprocessing.get_context("spawn") if probes else CONTEXT
+    ours, theirs = CONTEXT.Pipe()
     arguments = (theirs, *arguments) if pipe_first else (*arguments, theirs)
-    process = context().Process(target=target, args=arguments)
+    process = context.Process(target=target, args=arguments)
     process.start()
     theirs.close()
     try:
@@ -119,13 +114,13 @@ def running(target, *arguments, pipe_first=False):
 def by_every_route(new_parcel, pool):
     """What receivers read. On no route does the sender keep its parcel."""
     found = {"pool": pool.apply(read, (new_parcel(),))}
-    queue = context().Queue()
+    queue = CONTEXT.Queue()
     with running(serve, queue) as (_, pipe):
         queue.put(new_parcel())
         found["queue"] = pipe.recv()
     with running(reply_to, new_parcel()) as (_, pipe):
         found["argument"] = pipe.recv()
-    ours, theirs = context().Pipe()
+    ours, theirs = CONTEXT.Pipe()
     reading = pool.apply_async(read_from, (theirs,))  # First, since a pipe holds only 8 KiB outside Linux.
     ours.send(new_parcel())
     found["pipe"] = reading.get()

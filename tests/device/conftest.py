@@ -3,6 +3,15 @@
 import pytest
 import torch
 
+from fork_server import serving
+
+
+@pytest.fixture(autouse=True, scope="package")
+def _served():
+    """On the simulator, the programs that devsafe and multiprocessing start are forks too."""
+    with serving():
+        yield
+
 
 @pytest.fixture(autouse=True)
 def _cuda():

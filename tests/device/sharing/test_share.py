@@ -20,7 +20,7 @@ every_transport = pytest.mark.parametrize("transport", ["ipc", "host", "copy"])
 
 @pytest.fixture(scope="module")
 def pool():
-    with receivers.context().Pool(2) as pool:
+    with receivers.CONTEXT.Pool(2) as pool:
         yield pool
 
 
@@ -115,7 +115,7 @@ def test_close_frees_what_never_arrived(baseline):
 
 def test_no_handle_is_opened_after_its_sender_has_died(monkeypatch):
     """pytorch#45831"""
-    with running(receivers.send_and_wait, 100, "cuda", "ipc", pipe_first=True) as (_, pipe):
+    with running(receivers.send_and_wait, 100, "cuda", "ipc", pipe_first=True, probes=True) as (_, pipe):
         parcel = pipe.recv()
         assert (parcel.transport, read(parcel)) == ("ipc", EXPECTED)
     monkeypatch.setattr(
@@ -134,7 +134,7 @@ def test_what_was_read_while_the_sender_died_is_discarded(monkeypatch):
         return buffer
 
     monkeypatch.setattr("devsafe._core._torch_private.open_handle", open_then_kill)
-    with running(receivers.send_and_wait, 100, "cuda", "ipc", pipe_first=True) as (sender, pipe):
+    with running(receivers.send_and_wait, 100, "cuda", "ipc", pipe_first=True, probes=True) as (sender, pipe):
         assert isinstance(read(pipe.recv()), PeerGoneError)
 
 

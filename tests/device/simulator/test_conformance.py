@@ -4,7 +4,6 @@ import pytest
 
 from devsafe._tools.verify.checks import all_checks
 from devsafe._tools.verify.rig import Rig
-from fork_server import serving
 
 # The checks of other backends and platforms run on those, in tests/sim/commands/test_verify.py.
 CASES = [
@@ -20,5 +19,4 @@ def test_the_machine_agrees(check, case):
     rig = Rig.find()
     if obstacle := check.obstacle(rig):
         pytest.skip(obstacle)
-    with serving():
-        check.run(rig, case)
+    check.run(rig, case)

@@ -127,7 +127,7 @@ def lead(pipe):
 
 def test_a_killed_ipc_publisher_leaves_the_target_whole():
     target = state(0.0)
-    with running(lead, pipe_first=True) as (_, pipe):
+    with running(lead, pipe_first=True, probes=True) as (_, pipe):
         subscriber = WeightSubscriber(pipe.recv(), target)
         assert subscriber.pull() == 1
         ask(pipe)
@@ -208,7 +208,7 @@ def test_a_fingerprint_is_the_hosts_and_takes_one_small_download():
 
 def test_a_follower_outlives_a_killed_ipc_publisher():
     target = state(0.0)
-    with running(lead, pipe_first=True) as (_, pipe):
+    with running(lead, pipe_first=True, probes=True) as (_, pipe):
         follower = WeightSubscriber(name := pipe.recv(), target, follow=True, keep=True)
         assert follower.pull() == 1
     with WeightPublisher(state(5.0), name=name, transport="ipc") as publisher:

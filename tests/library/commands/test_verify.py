@@ -11,7 +11,8 @@ from tests.processes import ROOT, run
 @pytest.mark.usefixtures("usable_default_device")
 def test_the_library_is_verified_on_whatever_is_here(tmp_path):
     path = tmp_path / "record.json"
-    done = run("-m", "devsafe", "doctor", "--verify", "--only", "library", "--json", "--out", path)
+    options = ["--verify", "--only", "library", "--json", "--out", path]
+    done = run("-m", "devsafe", "doctor", *options, env={"PYTHONWARNINGS": ""})  # so that it can fork
     record = json.loads(done.stdout)
     assert record == json.loads(path.read_text()) and record["format"] == 1
     assert sum(row["outcome"] == "agrees" for row in record["rows"]) >= 9 and ", 0 differ" in done.stderr

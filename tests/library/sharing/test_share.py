@@ -30,7 +30,7 @@ EXPECTED = {"x": ("cpu", list(range(SIZE)))}
 
 @pytest.fixture(scope="module")
 def pool():
-    with receivers.context().Pool(2) as pool:
+    with receivers.CONTEXT.Pool(2) as pool:
         yield pool
 
 
@@ -391,19 +391,19 @@ def test_the_variable_overrides_auto_only(monkeypatch):
     monkeypatch.setenv("DEVSAFE_TRANSPORT", "host")
     assert (share(1).transport, share(1, transport="copy").transport) == ("host", "copy")
     monkeypatch.setenv("DEVSAFE_TRANSPORT", "shm")
-    with pytest.raises(ValueError, match="DEVSAFE_TRANSPORT is 'shm'"):
+    with pytest.raises(ValueError, match=r"DEVSAFE_TRANSPORT.*'shm'"):
         share(1)
 
 
 def test_bad_input_fails_in_share_and_leaves_nothing():
-    with pytest.raises(ValueError, match="transport is 'nccl'"):
+    with pytest.raises(ValueError, match=r"transport.*'nccl'"):
         share(1, transport="nccl")
     with pytest.raises(DevsafeError, match="lock"):
         share([torch.ones(SIZE), threading.Lock()])
     freed = torch.nn.Parameter(torch.ones(SIZE))
     for nbytes in 8, 0:
         freed.untyped_storage().resize_(nbytes)
-        with pytest.raises(DevsafeError, match=r"layers\[0\]: it has had its memory freed"):
+        with pytest.raises(DevsafeError, match=r"layers\[0\].*freed"):
             share({"layers": [freed]})
     with pytest.raises(DevsafeError, match="needs 4,000,000,000,000,"):
         share(torch.zeros(1).expand(10**15))

@@ -1,7 +1,6 @@
 """A model in which a mix of versions shows, and processes that publish it or follow it."""
 
 import contextlib
-import multiprocessing
 import os
 import sys
 import time
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from devsafe import WeightPublisher, WeightSubscriber
+from tests.processes import CONTEXT, PRELOADED
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals, fork or limits")
 
@@ -31,11 +31,11 @@ def step(publisher, model):
 class Counted(nn.Module):
     """Has every kind of state: large and small parameters, a tie, an integer buffer and extra state."""
 
-    def __init__(self, width=300):
+    def __init__(self, width=300, depth=4):
         super().__init__()
         self.embed, self.head = nn.Embedding(width, width), nn.Linear(width, width)
         self.head.weight = self.embed.weight
-        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(depth))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         fill(self, 0)
 
@@ -77,9 +77,7 @@ def slots(folder):
     return [file for file in os.listdir(folder) if "." in file]
 
 
-# A fork server has torch loaded already, and its children share nothing with the test's process.
-CONTEXT = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-CONTEXT.set_forkserver_preload(["tests.library.weights.peers", "torch.distributed.tensor"])
+CONTEXT.set_forkserver_preload([*PRELOADED, __name__, "torch.distributed.tensor", "torch._dynamo"])
 
 
 def _enter(folder, function, *arguments):

@@ -10,11 +10,11 @@ from tests.processes import run
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray clusters need Linux")
 
 SCRIPT = """
-import os, re, shutil, sys, time, warnings
+import os, re, shutil, time, warnings
 from functools import partial
 from types import SimpleNamespace
 
-from tests.ray_nodes import local_cluster
+from tests.ray_nodes import local_cluster, ray_job
 import pytest, ray, torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -22,7 +22,7 @@ import devsafe
 from devsafe.relay import Relay
 from tests.library.weights.peers import Counted, fill, held, slots, until
 
-is_private = sys.argv[1] == "private"
+is_private = os.environ["SHM_IS"] == "private"
 
 
 @ray.remote(num_cpus=0)
@@ -94,7 +94,7 @@ with pytest.raises(devsafe.DevsafeError, match="ray.init"):
 with pytest.raises(TypeError, match="Pass a function"):
     Relay("policy", nodes=["an id"])
 
-with local_cluster(num_cpus=0, num_gpus=0, object_store_memory=100 * 2**20) as cluster:
+with local_cluster(ray_job, num_cpus=0, num_gpus=0, object_store_memory=100 * 2**20) as cluster:
     first = cluster.add_node()  # It offers nothing, but the cluster has no card, so it is chosen.
     with Relay("policy") as relay:
         worker = start_worker(first)
@@ -176,6 +176,15 @@ with local_cluster(num_cpus=0, num_gpus=0, object_store_memory=100 * 2**20) as c
         assert ray.get(worker.follow.remote(5))[0] == [5]
 """
 
+# The first fork server is outside the namespace, so this program starts one inside.
+LAUNCHER = """
+import sys
+from tests.processes import run_script
+
+folder, source, shm = sys.argv[1:]
+env = {"DEVSAFE_SHM_DIR": "/dev/shm", "SHM_IS": shm}
+run_script(folder, source, sim="--devices 1", env=env, timeout=500)
+"""
 # A /dev/shm of the test's own, which it can fill without harm to other programs.
 IN_NAMESPACE = """
 import os, sys
@@ -185,10 +194,7 @@ os.execvp("unshare", ["unshare", "-rm", "sh", "-c", mount, "sh", sys.executable,
 
 
 def test_versions_reach_the_chosen_nodes_and_leave_room_for_ray(tmp_path):
-    script = tmp_path / "script.py"
-    script.write_text(SCRIPT)
-    command = ["-m", "devsafe", "sim", "--devices", "1", "--", sys.executable, script]
     if can_mount():
-        run("-c", IN_NAMESPACE, *command, "private", env={"DEVSAFE_SHM_DIR": "/dev/shm"}, fresh=True)
+        run("-c", IN_NAMESPACE, "-c", LAUNCHER, tmp_path, SCRIPT, "private", fresh=True, timeout=600)
     else:
-        run(*command, "shared", env={"DEVSAFE_SHM_DIR": "/dev/shm"})
+        run("-c", LAUNCHER, tmp_path, SCRIPT, "shared", timeout=600)

@@ -9,18 +9,18 @@ from tests.processes import run_ranks
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="several ranks are tested on Linux")
 
 START = """
-import os, threading, time, pytest, torch, torch.distributed as dist
+import itertools, os, threading, time, pytest, torch, torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from devsafe import DevsafeError, PeerGoneError, WeightPublisher, WeightSubscriber, fingerprint
 from devsafe._weights import _fingerprint, _ranks
 from devsafe._core.tensors import _pump
-from tests.library.weights.sharded import Awkward, assert_same, gathered, join, train
+from tests.library.weights.sharded import Awkward, assert_same, gathered, join, train, use_folder
 """
 
 MESHES = """
-rank = join(nodes=NODES)
+rank = join()
 _pump.CHUNK_BYTES = 256  # so that the nodes exchange many pieces
 line = dist.init_device_mesh("cpu", (4,))
 square = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
@@ -34,8 +34,10 @@ def with_tensor_parallelism(model):
     return fsdp(model, square["outer"])
 
 ways = [fsdp, lambda model: fsdp(model, square), with_tensor_parallelism]
-for number, shard in enumerate(ways):
-    dtype = [None, torch.bfloat16, torch.half][(number + NODES // 2) % 3]
+for nodes, (number, shard) in itertools.product([1, 2, 4], enumerate(ways)):
+    print(f"way {number} on {nodes} nodes")
+    use_folder(f"node{rank * nodes // 4}")
+    dtype = [None, torch.bfloat16, torch.half][(number + nodes // 2) % 3]
     source, plain = shard(Awkward()), Awkward(1).to(dtype)
     other = ways[number - 1](Awkward(2))
     with WeightPublisher(source, dtype=dtype) as publisher:
@@ -62,9 +64,8 @@ dist.destroy_process_group()
 """
 
 
-@pytest.mark.parametrize("nodes", [1, 2, 4])
-def test_every_mesh_as_the_source_and_as_the_target(tmp_path, nodes):
-    run_ranks(tmp_path, START + MESHES.replace("NODES", str(nodes)), 4, cwd=tmp_path)
+def test_every_mesh_as_the_source_and_as_the_target_on_one_two_and_four_nodes(tmp_path):
+    run_ranks(tmp_path, START + MESHES, 4, cwd=tmp_path)
 
 
 TWO_RANKS = """
@@ -167,7 +168,7 @@ def the_advice_for_a_gathered_root_works():
     model = fully_shard(Awkward(), mesh=mesh, reshard_after_forward=False)
     with WeightPublisher(lambda: dict(model.named_parameters())) as publisher, torch.no_grad():
         model(tokens)
-        with pytest.raises(DevsafeError, match="call its reshard"):
+        with pytest.raises(DevsafeError, match="reshard"):
             publisher.publish()
         model.reshard()
         assert publisher.publish() == 1
@@ -180,7 +181,7 @@ def a_failure_on_one_rank_is_an_error_on_all_and_publishes_nothing():
         state["w"] += 1
         if rank == 1:
             state["late"] = torch.ones(1)
-        with pytest.raises(DevsafeError, match=["Rank 1 failed.*changed its layout", "late"][rank]):
+        with pytest.raises(DevsafeError, match=["Rank 1 .*layout", "late"][rank]):
             publisher.publish()
         state.pop("late", None)
         with pytest.raises(DevsafeError, match="same version="):

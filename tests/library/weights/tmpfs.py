@@ -5,6 +5,7 @@ there the tmpfs' rules are imposed on the folder.
 """
 
 import contextlib
+import ctypes
 import errno
 import functools
 import os
@@ -19,6 +20,7 @@ import pytest
 
 from tests.processes import run
 
+NEW_USERS, NEW_MOUNTS = 0x10000000, 0x20000  # CLONE_NEWUSER and CLONE_NEWNS
 linux = pytest.mark.skipif(sys.platform != "linux", reason="tmpfs and /proc are Linux's")
 
 
@@ -30,13 +32,20 @@ def can_mount():
 
 def run_in_tmpfs(source, mebibytes=64, read_only=False):
     """The folder is the one that DEVSAFE_SHM_DIR names."""
-    if not can_mount():
-        run("-c", f"import {__name__} as tmpfs; tmpfs.impose({mebibytes}, {read_only})\n{source}")
-        return
+    way = "mount" if can_mount() else "impose"
+    run("-c", f"import {__name__} as tmpfs; tmpfs.{way}({mebibytes}, {read_only})\n{source}")
+
+
+def mount(mebibytes, read_only):
+    """As `unshare -rm` would, but in this process, which has imported torch already."""
+    user, group = os.getuid(), os.getgid()
+    assert ctypes.CDLL(None).unshare(NEW_USERS | NEW_MOUNTS) == 0
+    for name, line in ("setgroups", "deny"), ("uid_map", f"0 {user} 1"), ("gid_map", f"0 {group} 1"):
+        Path("/proc/self", name).write_text(line)
     options = f"size={mebibytes}m,{'ro' if read_only else 'rw'}"
-    mount = f'mount -t tmpfs -o {options} tmpfs "$DEVSAFE_SHM_DIR" && exec "$@"'
-    command = ["unshare", "-rm", "sh", "-c", mount, "sh", sys.executable, "-c", source]
-    run("-c", f"import os; os.execvp('unshare', {command!r})", fresh=True)
+    subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", options, "tmpfs", os.environ["DEVSAFE_SHM_DIR"]], check=True
+    )
 
 
 def impose(mebibytes, read_only):

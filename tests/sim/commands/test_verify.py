@@ -11,10 +11,25 @@ HANDLES = "processes_share_memory_by_handle"
 SHARE = "share_reaches_another_process"
 
 
+# A check's process is a child of multiprocessing's "forkserver", and so has to import torch for each program that
+# it starts. One that is spawned gets them from notebooks/fork_server. On MPS few checks start any, so there the
+# command runs as it is.
+SPAWNING = """
+import multiprocessing, sys
+from devsafe._tools.cli import main
+
+spawn = multiprocessing.get_context("spawn")
+multiprocessing.get_context = lambda method: spawn
+sys.exit(main())
+"""
+
+
 def verify(folder, machine, *topics, status=0):
-    command = ["-m", "devsafe", "sim", *machine.split(), "--", sys.executable, "-m", "devsafe", "doctor"]
+    devsafe = ["-c", SPAWNING] if "mps" not in machine else ["-m", "devsafe"]
+    command = ["-m", "devsafe", "sim", *machine.split(), "--", sys.executable, *devsafe, "doctor"]
     options = [f"--only={topic}" for topic in topics]
-    out = run(*command, "--verify", *options, cwd=folder, status=status).stdout
+    # The doctor would set this variable, which only a real launch can read.
+    out = run(*command, "--verify", *options, env={"PYTHONWARNINGS": ""}, cwd=folder, status=status).stdout
     return out, json.loads((folder / "devsafe-verify.json").read_text())
 
 

@@ -11,10 +11,10 @@ EXAMPLES = ROOT / "examples"
 
 # The script's own entry point joins the user's cluster, so its main() is called inside a local one.
 ON_LOCAL_RAY = """
-from casebook.local_ray import join_ray
+from tests.ray_nodes import ray_job
 from examples import ray_worker
 
-with join_ray(env={"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}):
+with ray_job(env={"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}):
     ray_worker.main()
 """
 

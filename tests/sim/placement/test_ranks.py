@@ -22,7 +22,7 @@ with open(f"{sys.argv[1]}/rank{os.environ['RANK']}", "w") as file:
 RAY = """
     import json, os
     from concurrent.futures import ThreadPoolExecutor
-    from casebook.local_ray import join_ray, local_ray
+    from tests.ray_nodes import ray_job
     import devsafe, devsafe.sim
 
     job = json.loads(os.environ["JOB"])
@@ -47,9 +47,9 @@ RAY = """
     # Every worker inherits this stale rank, which must lose to Ray's assignment.
     stale = {"LOCAL_RANK": "1"}
     if "cards" in job:
-        cluster = local_ray(num_cpus=0, env=stale, **asking(job["cards"]))
+        cluster = ray_job(num_cpus=0, env=stale, **asking(job["cards"]))
     else:
-        cluster = join_ray(env=stale)
+        cluster = ray_job(env=stale)
     with cluster as ray:
         workers = [start(*worker) for worker in job["workers"]]
         reports = ray.get([worker.report.remote() for worker in workers])
@@ -120,7 +120,7 @@ def test_ray_on_npus_with_noset_and_two_cards_each(checkpoint, shared_ray):
 
 TOLD = """
     import json, os
-    from casebook.local_ray import join_ray
+    from tests.ray_nodes import ray_job
     import devsafe
 
     def ask(own):
@@ -134,7 +134,7 @@ TOLD = """
         def ask(self, own):
             return ask(own)
 
-    with join_ray() as ray:
+    with ray_job() as ray:
         def actor(**variables):
             return ray.remote(Server).options(num_cpus=0, runtime_env={"env_vars": variables}).remote()
 

@@ -12,7 +12,7 @@ STAGED = """
         device, reason = {device!r}, {reason!r}
         bystander = torch.full((8,), 7.0, device=device)
         x = torch.arange(8.0, device=device)
-        with receivers.context().Pool(1) as pool, warnings.catch_warnings(action="error"):
+        with receivers.CONTEXT.Pool(1) as pool, warnings.catch_warnings(action="error"):
             found = receivers.by_every_route(lambda: devsafe.share(dict(x=x)), pool)
             assert list(found.values()) == [dict(x=(device, list(range(8))))] * 4, found
             update = devsafe.share(dict(x=x + 1), transport="host")
@@ -155,7 +155,7 @@ def test_a_stored_parcel_from_a_card(tmp_path):
 def test_through_ray(tmp_path, shared_ray):
     source = """
         import dataclasses, torch, devsafe
-        from casebook.local_ray import join_ray
+        from tests.ray_nodes import ray_job
 
         @dataclasses.dataclass
         class Batch:
@@ -176,7 +176,7 @@ def test_through_ray(tmp_path, shared_ray):
             def make(self, transport):
                 return devsafe.share(Batch(torch.ones(2, device="cuda")), transport=transport)
 
-        with join_ray() as ray:
+        with ray_job() as ray:
             workers = [ray.remote(num_cpus=0, num_gpus=1)(Worker).remote() for _ in range(2)]
             cards = ray.get([worker.card.remote() for worker in workers])
             beside, elsewhere = workers if cards[0] == devsafe.device_id("cuda:1") else workers[::-1]

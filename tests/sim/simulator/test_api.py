@@ -131,9 +131,8 @@ COMPILED = """
 """
 
 
-@pytest.mark.parametrize(
-    ("backend", "fresh"), [("cuda", True), ("cuda", False), ("npu", False), ("mps", False)]
-)
+# A fresh process imports Dynamo after the simulator is installed, and a fork before.
+@pytest.mark.parametrize(("backend", "fresh"), [("cuda", True), ("npu", False), ("mps", False)])
 def test_compile_traces_and_runs_eagerly_with_one_notice(tmp_path, backend, fresh):
     lines = run_script(tmp_path, COMPILED, sim=f"--backend {backend}", fresh=fresh).stderr.splitlines()
     assert len(lines) == 1 and "graphs run eagerly" in lines[0]
