@@ -125,14 +125,14 @@ def test_a_stored_baseline_opens_however_it_was_saved(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("settings", "baseline", "complaint"),
     [
-        ('ignore = ["unwaited_read"]', "", r"pyproject.toml: Cannot ignore 'unwaited_read'.*unwaited-read"),
+        ('ignore = ["unwaited_read"]', "", r"pyproject.toml.*'unwaited_read'.*unwaited-read"),
         ('ignore = "wrong-card"', "", "must be a list"),
         ("ignores = []", "", "no setting 'ignores'"),
         ("baseline = true", "", "must be a path"),
         ("baseline = ", "", "must be TOML"),
         ('baseline = "gone.json"', "", "No such file.*--write-baseline"),
-        ('baseline = "known.json"', "<<<<<<< HEAD", "Cannot read the baseline.*line 1"),
-        ('baseline = "known.json"', '{"format": 1, "findings": []}', "is not a baseline"),
+        ('baseline = "known.json"', "<<<<<<< HEAD", "known.json.*line 1"),
+        ('baseline = "known.json"', '{"format": 1, "findings": []}', "known.json .*--write-baseline"),
         ('baseline = "known.json"', '{"format": 2, "baseline": []}', "newer devsafe"),
     ],
 )

@@ -40,7 +40,7 @@ def test_a_finding_on_another_backend_gives_status_1(tmp_path, backend):
     options = f"--backend {backend} --devices 1 --ignore unwaited-read:script.py:21"
     report = check(tmp_path, BACKEND, options, command_status=3)
     assert [where(finding)[0] for finding in report["findings"]] == ["print(download())"]
-    assert f"non-blocking copy from {backend}:0" in report["text"]
+    assert f"from {backend}:0" in report["text"]
     assert "1 finding (1 silenced)" in report["text"]
     assert "on the simulator, as its options were given" in report["text"]
 

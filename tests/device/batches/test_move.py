@@ -353,7 +353,7 @@ def test_a_host_batch_stays_on_the_host_beside_a_card():
 def test_check_device_compares_cards():
     """astra-rl#13"""
     outputs = {name: torch.ones(2, device="cuda:1") for name in ("attacker", "baseline")}
-    with pytest.raises(DeviceMismatchError, match=r"1 of 3 tensors is not on cuda:1\n  target  cuda:0"):
+    with pytest.raises(DeviceMismatchError, match=r"1 of 3 .* cuda:1\n  target  cuda:0"):
         check_device({**outputs, "target": torch.ones(2, device="cuda:0")})
 
 
@@ -374,7 +374,7 @@ def test_wait_may_be_called_in_another_thread():
 
 
 def test_a_card_that_is_not_there():
-    with pytest.raises(DeviceResolutionError, match="There is no cuda:99"):
+    with pytest.raises(DeviceResolutionError, match="cuda:99"):
         move([torch.ones(1)], "cuda:99")
 
 

@@ -56,7 +56,7 @@ def test_a_tensor_on_one_card_does_not_wait_for_another(stall):
 
 
 def test_a_name_is_checked():
-    with pytest.raises(DeviceResolutionError, match="There is no cuda:99"):
+    with pytest.raises(DeviceResolutionError, match="cuda:99"):
         synchronize("cuda:0", "cuda:99")
 
 

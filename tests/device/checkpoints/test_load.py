@@ -118,7 +118,7 @@ def test_a_refused_object_after_the_tensors_leaves_nothing_allocated(tmp_path):
 
 def test_a_card_that_is_not_there(tmp_path):
     count = torch.cuda.device_count()
-    with pytest.raises(devsafe.DeviceResolutionError, match=f"no cuda:{count}: this process sees {count}"):
+    with pytest.raises(devsafe.DeviceResolutionError, match=f"cuda:{count}.* {count} cuda"):
         devsafe.load(LAYOUTS["safetensors"](tmp_path, weights()), f"cuda:{count}")
 
 

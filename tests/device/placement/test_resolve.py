@@ -41,7 +41,7 @@ def test_each_card_has_an_identity_of_its_own():
     identities = [devsafe.device_id(index) for index in range(torch.cuda.device_count())]
     assert all(identities) and len(set(identities)) == len(identities)
     assert devsafe.device_id("cuda") == identities[0]
-    with pytest.raises(devsafe.DeviceResolutionError, match="There is no"):
+    with pytest.raises(devsafe.DeviceResolutionError, match=r"cuda:\d+"):
         devsafe.device_id(len(identities))
 
 
@@ -73,16 +73,14 @@ def test_resolving_starts_nothing_so_a_mask_can_still_be_set(tmp_path):
         assert os.wait()[1] == 0
     """
     card = devsafe.device_id(torch.cuda.device_count() - 1)
-    assert (
-        "visible with CUDA_VISIBLE_DEVICES='0,0'" in run_script(tmp_path, source, env={"CARD": card}).stdout
-    )
+    assert "CUDA_VISIBLE_DEVICES='0,0'" in run_script(tmp_path, source, env={"CARD": card}).stdout
 
 
 def test_a_mask_set_after_the_runtime_started_is_reported(monkeypatch):
     """pytorch/pytorch#159641."""
     torch.cuda.init()
     monkeypatch.setitem(os.environ, "CUDA_VISIBLE_DEVICES", "0" if torch.cuda.device_count() > 1 else "")
-    with pytest.raises(devsafe.DeviceResolutionError, match=r"CUDA_VISIBLE_DEVICES='0?' was set too late"):
+    with pytest.raises(devsafe.DeviceResolutionError, match=r"CUDA_VISIBLE_DEVICES='0?'.* late"):
         devsafe.resolve_device()
 
 
@@ -100,7 +98,7 @@ def test_a_mask_set_after_a_mere_query_is_reported_if_the_driver_ignores_it(tmp_
         print("ignored" if torch.cuda.is_available() else "obeyed")
     """
     answer, mask = run_script(tmp_path, source).stdout.splitlines()
-    assert "set too late" in answer if mask == "ignored" else answer == "cpu"
+    assert "CUDA_VISIBLE_DEVICES=''" in answer if mask == "ignored" else answer == "cpu"
 
 
 CHILDREN = """

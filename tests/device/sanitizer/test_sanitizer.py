@@ -5,6 +5,7 @@ import copy
 import inspect
 import io
 import pickle
+import re
 import threading
 import time
 
@@ -346,7 +347,7 @@ def test_mixed_devices_name_the_line_that_made_the_stray_tensor():
         torch.zeros(4, device="cuda") - old
     (finding,) = report.findings
     assert (finding.rule, lines(finding)) == ("mixed-devices", [start + 2, start + 1, start])
-    assert "sub got a cpu tensor (float32 (4,)) among tensors on cuda:0" in caught.value.__notes__[0]
+    assert re.search(r"sub .*cpu .*float32 \(4,\).*cuda:0", caught.value.__notes__[0])
 
 
 def test_mixed_gpus_name_where_each_side_arrived(two_cards):
@@ -416,10 +417,8 @@ def test_a_stream_race_names_both_streams_both_lines_and_the_wait_that_missed(ea
         with torch.cuda.stream(side):
             x * 2
     (finding,) = report.findings
-    assert finding.fix == (
-        f"after test_sanitizer.py:{written} and before test_sanitizer.py:{written + 4}, "
-        f"make stream {side.stream_id} of cuda:0 wait for the default stream of cuda:0."
-    )
+    facts = rf"after \S+py:{written} .*before \S+py:{written + 4}\b.*stream {side.stream_id} .*default stream"
+    assert re.search(facts, finding.fix)
     assert [flaw in site.role for site in finding.sites[2:]] == ([True] if flaw else [])
 
 

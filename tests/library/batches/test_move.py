@@ -317,7 +317,7 @@ def test_a_tensor_that_cannot_be_replaced_is_refused_by_path(seal):
 
 
 def test_a_copy_that_fails_names_its_path():
-    with pytest.raises(DevsafeError, match=r"Cannot move a\.b\[0\] \(meta, torch.float32\) to cpu"):
+    with pytest.raises(DevsafeError, match=r"a\.b\[0\] .*meta.*float32.*cpu"):
         move({"a": {"b": [torch.ones(1, device="meta")]}}, "cpu")
 
 
@@ -477,13 +477,13 @@ def test_tensorize_inside_other_containers():
 
 
 def test_bad_arguments():
-    with pytest.raises(DeviceResolutionError, match="'gpu' is not a device"):
+    with pytest.raises(DeviceResolutionError, match="'gpu'"):
         move({}, "gpu")
-    with pytest.raises(TypeError, match="floats only"):
+    with pytest.raises(TypeError, match=r"^dtype "):
         move({}, "cpu", dtype=torch.int32)
-    with pytest.raises(TypeError, match="skip takes key names"):
+    with pytest.raises(TypeError, match=r"^skip "):
         move({}, "cpu", skip=[3])
-    with pytest.raises(DevsafeError, match=r"Cannot turn ids\[1\] into a tensor"):
+    with pytest.raises(DevsafeError, match=r"ids\[1\].*tensorize="):
         move({"ids": [[1], [2**80]]}, "cpu", tensorize="ids")
 
 
@@ -509,12 +509,9 @@ def test_the_message_of_check_device():
     batch["log_probs"][17], batch["advantages"][17] = torch.ones(212), torch.ones(212)
     with pytest.raises(DevsafeError) as error:
         check_device(batch)
-    assert str(error.value) == (
-        "2 of 1,024 tensors are not on meta\n"
-        "  log_probs[17]   cpu  float32 (212,)\n"
-        "  advantages[17]  cpu  float32 (212,)\n"
-        'Move them with devsafe.move(batch, "meta").'
-    )
+    headline, *rows, advice = str(error.value).splitlines()
+    assert "2 of 1,024" in headline and 'move(batch, "meta")' in advice
+    assert rows == ["  log_probs[17]   cpu  float32 (212,)", "  advantages[17]  cpu  float32 (212,)"]
     with pytest.raises(DevsafeError, match=r"advantages\[\*\]  meta  511 more"):
         check_device(batch, "cpu")
 

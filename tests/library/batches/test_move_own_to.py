@@ -342,5 +342,5 @@ def test_a_scheduler_with_nothing_to_move_is_not_copied():
 
 
 def test_a_modules_tensors_go_by_their_names():
-    with pytest.raises(DevsafeError, match=r"at model\.0\.\w+: model is a Sequential"):
+    with pytest.raises(DevsafeError, match=r"model\.0\.\w+.* model .*Sequential"):
         move({"model": torch.nn.Sequential(torch.nn.Linear(1, 1))}, "meta")

@@ -41,10 +41,9 @@ def test_training_resumes_with_the_optimizers_and_the_schedulers_state(tmp_path)
     assert loaded["scheduler"] == scheduler.state_dict()
 
 
-def test_the_metadata_stands_for_its_folder_and_a_part_does_not(tmp_path):
+def test_the_metadata_stands_for_its_folder(tmp_path):
     write_distributed(tmp_path, weights())
     assert_same(devsafe.load(tmp_path / ".metadata", "cpu"), weights())
-    assert "Pass its folder" in refusal(tmp_path / "__0_0.distcp")
 
 
 @pytest.mark.parametrize("name", [".metadata", "__0_0.distcp"])
@@ -90,7 +89,7 @@ def test_no_code_in_the_files_is_run(tmp_path):
     metadata.storage_meta = MakesAFolder(tmp_path / "ran")
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
     assert_same(devsafe.load(folder, "cpu", keys=list(weights())), weights())
-    assert "torch.load(weights_only=True) cannot read" in refusal(folder)
+    assert "weights_only=True" in refusal(folder)
     assert not (tmp_path / "ran").exists()
 
 

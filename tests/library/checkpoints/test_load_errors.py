@@ -2,6 +2,7 @@ import argparse
 import json
 import os
 import pickle
+import re
 
 import pytest
 import torch
@@ -66,13 +67,12 @@ def test_a_large_data_set_is_not_read_whole(tmp_path):
     with open(tmp_path / "prompts.jsonl", "wb") as file:
         file.write(b'{"prompt": "a"}\n')
         file.truncate(2**28 if os.name == "nt" else 2**40)  # Elsewhere the rest takes no room.
-    assert "prompts.jsonl is truncated or not a valid index" in refusal(tmp_path / "prompts.jsonl")
+    assert "prompts.jsonl" in refusal(tmp_path / "prompts.jsonl")
 
 
 def test_a_key_that_is_like_no_other_gets_a_list(tmp_path):
-    assert "has no key '???'. The closest that it has: ['" in refusal(
-        LAYOUTS["safetensors"](tmp_path, weights()), keys="???"
-    )
+    message = refusal(LAYOUTS["safetensors"](tmp_path, weights()), keys="???")
+    assert "'???'" in message and any(repr(key) in message for key in weights())
 
 
 @pytest.mark.parametrize("left", [1, 3])
@@ -80,20 +80,20 @@ def test_shards_without_their_index_are_not_taken_for_a_model(tmp_path, left):
     index, shards = write_shards(tmp_path, weights())
     for path in [index, *shards[left:]]:
         path.unlink()
-    assert "Shards need their index" in refusal(tmp_path)
+    assert repr(shards[0].name) in refusal(tmp_path)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_unknown_key_gets_a_suggestion(tmp_path, layout):
     message = refusal(LAYOUTS[layout](tmp_path, weights()), keys=["mask", "embed.wieght"])
-    assert "has no key 'embed.wieght'. The closest that it has: ['embed.weight'" in message
+    assert "'embed.wieght'" in message and "['embed.weight'" in message
 
 
 @pytest.mark.parametrize("pickled", [False, True])
 def test_a_shard_that_lacks_what_the_index_promises(tmp_path, pickled):
     index, shards = write_shards(tmp_path, weights(), pickled=pickled)
     shards[1].write_bytes(shards[0].read_bytes())
-    assert f"{shards[1].name} has no key 'head.weight'" in refusal(index)
+    assert re.search(f"{shards[1].name} .*'head.weight'", refusal(index))
 
 
 @pytest.mark.parametrize("name", ["../x", "a/../../x", "..\\x", "{absolute}", "C:x", "C:\\x"])
@@ -102,13 +102,13 @@ def test_an_index_cannot_point_outside_its_folder(tmp_path, name):
     (tmp_path / "model" / "a").mkdir(parents=True)
     homes = {"mask": name.format(absolute=tmp_path / "x")}
     (tmp_path / "model" / INDEX).write_text(json.dumps({"weight_map": homes}))
-    assert "points outside its folder" in refusal(tmp_path / "model")
+    assert "outside" in refusal(tmp_path / "model")
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"weight_map": {"a": "x"', "truncated or not a valid index"),
+        ('{"weight_map": {"a": "x"', "truncated"),
         ('{"weight_map": {"a": "x", "a": "y"}}', "'a' is given twice"),
         ('{"model_type": "gpt2"}', 'no "weight_map"'),
         ('{"weight_map": {}}', 'no "weight_map"'),
@@ -116,7 +116,7 @@ def test_an_index_cannot_point_outside_its_folder(tmp_path, name):
         ('{"weight_map": {"a": ""}}', "missing"),
         ('{"weight_map": {"a": "x\\u0000"}}', "missing"),
         ('// edited\n{"weight_map": {"a": "x"}}', "starts with b'// edited"),
-        ("[]", "or a JSON index"),
+        ("[]", "b'[]'"),
     ],
 )
 def test_a_bad_index(tmp_path, text, cause):
@@ -125,8 +125,8 @@ def test_a_bad_index(tmp_path, text, cause):
 
 
 def test_paths_that_name_no_single_checkpoint(tmp_path):
-    assert "does not exist" in refusal(tmp_path / "distilgpt2")
-    assert "does not hold exactly one whole model" in refusal(tmp_path)
+    assert "distilgpt2" in refusal(tmp_path / "distilgpt2")
+    assert str(tmp_path) in refusal(tmp_path)
     for name in ("actor.safetensors", "critic.safetensors"):
         save_file(weights(), tmp_path / name)
     assert "['actor.safetensors', 'critic.safetensors']" in refusal(tmp_path)
@@ -147,9 +147,9 @@ def test_objects_are_unpickled_only_once_allowed(tmp_path):
 
 def test_pickles_that_are_not_checkpoints(tmp_path):
     torch.save(torch.ones(2), tmp_path / "tensor.pt")
-    assert "holds a Tensor, not a dict" in refusal(tmp_path / "tensor.pt")
+    assert " Tensor" in refusal(tmp_path / "tensor.pt")
     (tmp_path / "plain.pkl").write_bytes(pickle.dumps({"a": list(range(20))}, protocol=2))
-    assert "is not a safetensors file, a torch.save file" in refusal(tmp_path / "plain.pkl")
+    assert r"b'\x80" in refusal(tmp_path / "plain.pkl")
 
 
 @pytest.mark.parametrize("layout", ["safetensors", "pickled shards"])

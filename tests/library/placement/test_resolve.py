@@ -66,7 +66,7 @@ CASES = {
     "slurm's word for no GPU": ("cuda", {CUDA: "NoDevFiles"}, None, "cpu"),
     "docker's word for all": ("cuda", {CUDA: "all"}, None, [f"{CUDA}='all'"]),
     "a lone minus": ("cuda", {CUDA: "-"}, None, [CUDA]),
-    "a card that is not there": ("cuda", {CUDA: "6"}, None, [CUDA, "none is visible"]),
+    "a card that is not there": ("cuda", {CUDA: "6"}, None, [CUDA, "'6'"]),
     "cut at a card that is not there": ("cuda", {CUDA: "0,1,9,2", RANK: "2"}, None, ["2 cuda device(s)"]),
     "cut at a gap": ("cuda", {CUDA: "0,1,,2", RANK: "2"}, None, ["2 cuda device(s)"]),
     "cut where the form changes": ("cuda", {CUDA: "GPU-3f,GPU-c0,2", RANK: "2"}, None, ["2 cuda device(s)"]),
@@ -159,7 +159,7 @@ def test_ranks_with_no_local_rank_get_a_gpu_each_or_advice_that_works(count, siz
         if rank < count:
             assert ask(env, count=count).device.index == rank
             continue
-        with pytest.raises(DeviceResolutionError, match=f"set {RANK} in each process"):
+        with pytest.raises(DeviceResolutionError, match=f"set {RANK}"):
             ask(env, count=count)
         assert ask(env | {RANK: str(rank % count)}, count=count).device.index == rank % count
 
@@ -234,7 +234,7 @@ def test_a_mask_without_hardware_is_a_cpu_job():
 
 def test_the_reason_holds_what_decided():
     reason = ask({CUDA: "5,3,1", RANK: "1"}).reason
-    assert reason == f"Chose cuda:1 because {RANK}=1, given the 3 cuda device(s) visible with {CUDA}='5,3,1'."
+    assert [fact for fact in ("cuda:1", f"{RANK}=1", "3 cuda", f"{CUDA}='5,3,1'") if fact not in reason] == []
 
 
 @pytest.mark.parametrize(

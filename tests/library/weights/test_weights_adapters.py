@@ -73,7 +73,7 @@ def test_a_published_name_that_matches_nothing_is_an_error(other):
 
 
 def test_a_filter_that_matches_nothing_is_an_error():
-    with pytest.raises(ValueError, match="holds no tensors"):
+    with pytest.raises(ValueError, match="no tensors"):
         WeightPublisher(adapters_of(adapted(1).unload()))
 
 

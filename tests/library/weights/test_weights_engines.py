@@ -62,7 +62,7 @@ def test_a_generator_is_consumed_one_tensor_at_a_time():
             "c: missing",
         ),
         ([("a", torch.zeros(2)), ("a", torch.zeros(2)), ("b", torch.zeros(2))], DevsafeError, "both|twice"),
-        ([("a", torch.zeros(2)), torch.zeros(2)], TypeError, "gave a Tensor"),
+        ([("a", torch.zeros(2)), torch.zeros(2)], TypeError, "Tensor"),
         ([("a", torch.zeros(2)), ("b", 3)], TypeError, "b is a int"),
     ],
 )
@@ -97,7 +97,7 @@ def test_a_target_function_gets_every_name_in_the_sources_order_as_views(shm_fol
         assert {name: (entry.shape, entry.dtype) for name, entry in subscriber.manifest.items()} == {
             name: (value.shape, value.dtype) for name, value in expected.items()
         }
-        with pytest.raises(DevsafeError, match="cannot see"):
+        with pytest.raises(DevsafeError, match=r"verify\(\)"):
             subscriber.verify()
 
         # What a function writes, or keeps, harms nobody.
@@ -126,7 +126,7 @@ def test_a_target_function_that_raises_is_reported_truthfully(error, taken):
         subscriber.pull()
         step(publisher, model)
         broken.append(True)
-        words = "may hold a mix and .version is 0" if taken else "taken nothing of version 2"
+        words = r"\.version is 0" if taken else r"version 2.*\.version .*1"
         with pytest.raises((DevsafeError, KeyboardInterrupt), match=words) as caught:
             subscriber.pull()
         assert error in (caught.value, caught.value.__cause__)
@@ -158,9 +158,7 @@ def test_only_the_adapters_travel_with_one_line_on_each_side():
     source, target = adapted(), adapted()
     base = target.weight.clone()
     publisher = WeightPublisher(lambda: {n: p for n, p in source.named_parameters() if "lora_" in n})
-    with pytest.warns(
-        UserWarning, match=r"Only in the target: \['weight', 'bias'\]. Only in publisher .*: \[\]"
-    ) as said:
+    with pytest.warns(UserWarning, match=r"target: \['weight', 'bias'\].*publisher .*: \[\]") as said:
         subscriber = WeightSubscriber(publisher.name, target, strict=False)
         for _ in range(2):
             source.lora_b.weight = nn.Parameter(torch.rand(4, 1))
@@ -262,7 +260,7 @@ def test_strict_source_needs_every_published_name_to_land():
         with warnings.catch_warnings(action="error"):
             assert publisher.publish() == WeightSubscriber(publisher.name, target, strict="source").pull()
         assert [tensor[0].item() for tensor in target.values()] == [1, 1, 0]
-        with pytest.raises(ValueError, match="strict is 'target'"):
+        with pytest.raises(ValueError, match=r"strict.*'target'"):
             WeightSubscriber(publisher.name, target, strict="target")
 
 

@@ -152,7 +152,7 @@ def test_closing_ends_a_followers_wait_for_a_restart():
 
 
 def test_status_shows_publishers_and_lag_and_disturbs_nothing(shm_folder):
-    assert "No publisher is running" in run("-m", "devsafe", "status").stdout
+    assert "No publisher" in run("-m", "devsafe", "status").stdout
     name = "policy\n\x1b[2J {0}"
     with (
         WeightPublisher({"w": torch.ones(8)}, name=name) as publisher,

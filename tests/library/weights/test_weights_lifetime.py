@@ -126,7 +126,7 @@ def test_a_killed_publisher_is_noticed_and_its_successor_is_not_mistaken_for_it(
         receive(pipe)
         subscriber = WeightSubscriber("policy", target)
         assert subscriber.pull() == 1
-        with pytest.raises(DevsafeError, match="already called 'policy'"):
+        with pytest.raises(DevsafeError, match=r"already.*'policy'"):
             WeightPublisher(source, name="policy")
         killed = []
         threading.Timer(0.1, lambda: (killed.append(time.monotonic()), process.kill())).start()
@@ -149,7 +149,7 @@ def test_the_next_publisher_sweeps_the_dead_and_spares_the_living(shm_folder):
         with child(lead, "doomed") as (_, doomed):
             receive(doomed)
         assert set(os.listdir(shm_folder)) > before
-        with pytest.raises(PeerGoneError, match="No publisher called 'doomed'"):
+        with pytest.raises(PeerGoneError, match=r"'doomed'.*timeout="):
             WeightSubscriber("doomed", Counted())
         WeightPublisher(Counted()).close()
         assert set(os.listdir(shm_folder)) == before
@@ -319,7 +319,7 @@ def interrupted(call, line):
 
 @pytest.mark.parametrize("copy", [True, False])
 def test_ctrl_c_at_any_line_of_pull_leaves_one_whole_version(copy, shm_folder):
-    source, target, line = Counted(), Counted(), 1
+    source, target, line = Counted(depth=1), Counted(depth=1), 1
     with WeightPublisher(source) as publisher:
         subscriber = WeightSubscriber(publisher.name, target, copy=copy)
         step(publisher, source)
@@ -345,7 +345,7 @@ def test_ctrl_c_at_any_line_of_pull_keeps_the_version_held():
 
 
 def test_ctrl_c_at_any_line_of_publish_leaves_one_whole_version():
-    source, target, line = Counted(), Counted(), 1
+    source, target, line = Counted(depth=1), Counted(depth=1), 1
     with WeightPublisher(source) as publisher, WeightSubscriber(publisher.name, target) as subscriber:
         publisher.publish()
         while interrupted(publisher.publish, line):

@@ -66,7 +66,7 @@ def test_a_quantized_linear_layer_arrives_through_its_own_overrides():
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.GRUCell, nn.RNNCell])
 def test_packed_quantized_weights_are_refused_by_name(kind):
     model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.LayerNorm(4), kind(4, 4)), {kind})
-    with pytest.raises(DevsafeError, match=r"1\.\S+ holds something that cannot travel"):
+    with pytest.raises(DevsafeError, match=r"1\.\S+ .*add_safe_globals"):
         WeightPublisher(model)
 
 
@@ -140,7 +140,7 @@ def test_a_mapping_that_has_parted_from_its_model_raises(parting, view, side):
         assert publisher.publish() == subscriber.pull()
         PARTINGS[parting](models[side])
         for _ in range(2):
-            with pytest.raises(DevsafeError, match=r"no longer follows its model.*Pass the module"):
+            with pytest.raises(DevsafeError, match=r"no longer.*model\.state_dict"):
                 publisher.publish(), subscriber.pull()
         assert subscriber.version == 1
 
@@ -184,5 +184,5 @@ def test_without_copy_what_shares_memory_with_another_tensor_is_still_updated():
 
 
 def test_the_advice_for_a_model_on_meta_names_the_buffers_that_no_sync_fills():
-    with pytest.raises(DevsafeError, match=r"to_empty.*no sync fills: \['mean'\]"):
+    with pytest.raises(DevsafeError, match=r"to_empty.*\['mean'\]"):
         sync(network(), network().to("meta"))

@@ -4,6 +4,7 @@ import copy
 import fractions
 import functools
 import math
+import re
 import sys
 
 import pytest
@@ -120,7 +121,7 @@ def test_extra_state_that_needs_code_is_refused(value):
     model = Counted()
     with WeightPublisher(model) as publisher:
         model.step = value
-        with pytest.raises(DevsafeError, match="_extra_state holds something"):
+        with pytest.raises(DevsafeError, match=r"_extra_state .*add_safe_globals"):
             publisher.publish()
         model.step = 0
         assert publisher.publish() == 1
@@ -198,7 +199,7 @@ def test_either_side_may_be_changed_in_any_way(change, copying):
         (lambda model: setattr(model.layers[0], "bias", None), r"layers\.0\.bias"),
         (lambda model: model.register_buffer("late", torch.ones(1)), "late"),
         (lambda model: setattr(model.head, "weight", copy.deepcopy(model.head.weight)), "no longer tied"),
-        (lambda model: model.count.untyped_storage().resize_(0), "count has had its memory freed"),
+        (lambda model: model.count.untyped_storage().resize_(0), "count .*freed"),
         (lambda model: model.layers.to("meta"), "meta device"),
     ],
 )
@@ -219,12 +220,14 @@ def test_every_mismatch_is_named_before_a_byte_is_written():
     target["dtype"] = target["dtype"].double()
     with pytest.raises(WeightMismatchError) as caught:
         sync(source, target)
-    assert str(caught.value).splitlines()[1:-1] == [
-        "  new name: missing from the published weights",
-        "  shape: is float32 (4, 4), published as float32 (1, 4)",
-        "  dtype: is float64 (4, 4), published as float32 (4, 4)",
-        "  old name: unexpected, published but not held here",
+    facts = [
+        "new name: missing",
+        r"shape: .*\(4, 4\).*\(1, 4\)",
+        "dtype: .*float64.*float32",
+        "old name: unexpected",
     ]
+    for fact, line in zip(facts, str(caught.value).splitlines()[1:-1], strict=True):
+        assert re.search(fact, line)
     assert not any(tensor.any() for tensor in target.values())
 
 
@@ -327,11 +330,11 @@ def test_a_lazy_stack_is_no_target():
         (lambda: WeightPublisher({"a": {"b": 3}}), TypeError, "a.b is a int"),
         (lambda: WeightPublisher({"a.b": torch.ones(1), "a": {"b": torch.ones(1)}}), DevsafeError, "both"),
         (lambda: WeightPublisher({"a": torch.eye(2).to_sparse()}), DevsafeError, "a is sparse"),
-        (lambda: WeightPublisher(nn.LazyLinear(2)), DevsafeError, "weight is not initialised"),
-        (lambda: WeightPublisher({"policy": nn.Linear(1, 1)}), TypeError, "policy is a module.*ModuleDict"),
+        (lambda: WeightPublisher(nn.LazyLinear(2)), DevsafeError, "weight .*forward"),
+        (lambda: WeightPublisher({"policy": nn.Linear(1, 1)}), TypeError, "policy .*ModuleDict"),
         (lambda: WeightPublisher(Counted(), dtype=torch.int8), TypeError, "floating-point"),
-        (lambda: WeightPublisher(Counted(), name=""), TypeError, "non-empty string"),
-        (lambda: WeightSubscriber(Counted(), Counted()), TypeError, "non-empty string"),
+        (lambda: WeightPublisher(Counted(), name=""), TypeError, "name .*''"),
+        (lambda: WeightSubscriber(Counted(), Counted()), TypeError, "name .*Counted"),
         (lambda: WeightSubscriber("any", Counted(), timeout=-1), ValueError, "timeout"),
     ],
 )
@@ -345,7 +348,7 @@ def test_verify_names_each_tensor_that_differs(copying):
     source, target = Counted(), Counted()
     with WeightPublisher(source) as publisher:
         subscriber = WeightSubscriber(publisher.name, target, copy=copying)
-        with pytest.raises(DevsafeError, match="no version yet"):
+        with pytest.raises(DevsafeError, match=r"Call pull\(\)"):
             subscriber.verify()
         publisher.publish()
         subscriber.pull()

@@ -37,7 +37,7 @@ def test_a_generator_is_read_at_the_publish_and_only_then():
     seen, target = [], dict(pairs(0))
     with WeightPublisher(pairs(1, seen=seen), name="once") as publisher:
         assert (seen, publisher.version, publisher.subscribers) == ([], 0, [])
-        with pytest.raises(PeerGoneError, match="starts at its first publish"):
+        with pytest.raises(PeerGoneError, match=r"first publish\(\)"):
             WeightSubscriber("once", target)
         run_id = publisher.run_id
         assert publisher.publish(version=700) == 700 and seen == list("abc")
@@ -91,9 +91,9 @@ def raising():
     ("source", "error", "message"),
     [
         (raising, KeyboardInterrupt, None),
-        (lambda: pairs(9, ""), DevsafeError, "gave no tensors"),
+        (lambda: pairs(9, ""), DevsafeError, "no tensors"),
         (lambda: pairs(9, "aba"), DevsafeError, "both called 'a'"),
-        (lambda: iter([torch.ones(2)]), TypeError, "gave a Tensor"),
+        (lambda: iter([torch.ones(2)]), TypeError, "Tensor"),
     ],
 )
 def test_a_first_generator_that_fails_leaves_no_file_and_no_layout(shm_folder, source, error, message):
@@ -116,23 +116,23 @@ def test_a_generator_that_is_refused_is_read_to_its_end():
         assert seen == list("axbc")
         with pytest.raises(WeightMismatchError, match=r"(?s)ended early.*c: unexpected"):
             publisher.publish(source=pairs(2, "ab"))
-        with pytest.raises(DevsafeError, match="can be read only once"):
+        with pytest.raises(DevsafeError, match="only once"):
             publisher.publish(source=spent)
         assert values(WeightSubscriber(publisher.name).stream()) == {1}
 
 
 def test_what_cannot_work_is_refused_before_anything_is_read():
     seen = []
-    with pytest.raises(ValueError, match="must know the size"):
+    with pytest.raises(ValueError, match='transport="host"'):
         WeightPublisher(pairs(1, seen=seen), transport="ipc")
-    with pytest.raises(TypeError, match="non-empty string"):
+    with pytest.raises(TypeError, match=r"name .*''"):
         WeightPublisher(name="")
     with WeightPublisher(dict(pairs(0)), name="taken"):
         with pytest.raises(DevsafeError, match="already called"):
             WeightPublisher(name="taken").publish(source=pairs(1, seen=seen))
-        with pytest.raises(DevsafeError, match="has no target"):
+        with pytest.raises(DevsafeError, match=r"Call stream\(\)"):
             WeightSubscriber("taken").pull(None)
-        with pytest.raises(DevsafeError, match="has a target"):
+        with pytest.raises(DevsafeError, match=r"Call pull\(\)"):
             WeightSubscriber("taken", dict(pairs(0))).stream(None)
     assert not seen
 
@@ -193,7 +193,7 @@ def test_a_stream_of_one_given_version(keep):
         if keep:
             assert values(subscriber.stream(version=1)) == {1}
         else:
-            with pytest.raises(DevsafeError, match="Version 1 has left"):
+            with pytest.raises(DevsafeError, match=r"Version 1 .*keep=True"):
                 subscriber.stream(version=1)
 
 

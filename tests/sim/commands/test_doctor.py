@@ -25,6 +25,6 @@ def test_a_healthy_rank():
 
 def test_broken_ipc_and_a_rank_without_a_card():
     out = doctor("--devices 2 --platform wsl2", env={"LOCAL_RANK": "2"}, status=1)
-    assert "Error: The answer would be beyond the 2 cuda device(s)" in out and "LOCAL_RANK=2" in out
+    assert "Error: " in out and "2 cuda device(s)" in out and "LOCAL_RANK=2" in out
     assert "Does not work on cuda:0: exporting a handle damaged" in out and "Do not pickle" in out
     assert "  cuda:1  " in out

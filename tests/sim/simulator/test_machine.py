@@ -133,7 +133,7 @@ def test_what_cannot_be_simulated_says_so(tmp_path):
     [
         (["--", "sh", "-c", "exit 7"], 7, ""),
         (["--", "sh", "-c", "kill -TERM $$"], 143, ""),
-        (["--", "no-such-program"], 127, "cannot run 'no-such-program'"),
+        (["--", "no-such-program"], 127, "'no-such-program'"),
         (["--memory", "big", "--", "true"], 2, "such as"),
     ],
 )
