@@ -16,7 +16,8 @@ INTRODUCTION = """\
 # Findings
 
 Each of these bugs was reproduced on the simulator. *On hardware* says whether it has also been seen on a real GPU:
-[the hardware page](hardware.md) has the runs. This page is generated from [data/cases.json](../data/cases.json).
+[the hardware page](hardware.md) has the runs. *GPUs* is how many it takes, real or simulated.
+This page is generated from [data/cases.json](../data/cases.json).
 """
 SCRIPTS = """\
 Each [script](../data/README.md#the-findings-scripts) needs only torch and the package at fault.

@@ -106,6 +106,9 @@ def test_the_reference_shows_docstrings_under_public_names(site):
     for name in ("devsafe.move", "devsafe.WeightPublisher.publish"):
         assert "Parameters" in reference.find(id=name).find_next_sibling("dd").text
     assert reference.find(id="devsafe.lab.Program")
+    assert [
+        sig["id"] for sig in reference.select("dt.sig") if "**kwargs" in sig.text
+    ] == []  # from a mocked base
     assert "checkpoint_engine" in reference.find(id="devsafe.integrations.verl.Engine").parent.text
 
 
