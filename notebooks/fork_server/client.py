@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import pickle
+import re
 import signal
 import socket
 import subprocess
@@ -132,7 +133,7 @@ def _describe(call: _Call, descriptors: list[int]) -> Launch | None:
     cwd = os.path.realpath(os.fsdecode(call.cwd or "."))
     command = [os.fsdecode(word) for word in call.args]
     flags, program = [], command[1:]
-    while program and program[0] in ("-u", "-B", "-P"):
+    while program and re.fullmatch("-[uBP]|-W.+", program[0]):
         flags.append(program.pop(0))
     if not _is_program(program, cwd):
         return None
@@ -180,8 +181,8 @@ def _umask(call: _Call) -> int:
 
 
 def _start_server(env: dict[str, str]) -> Server:
-    # PYTHONPATH belongs to each program. It may hold other releases, or the simulator's start-up hook.
-    env = {name: value for name, value in env.items() if name != "PYTHONPATH"}
+    # These belong to each program. PYTHONPATH may hold other releases, or the simulator's start-up hook.
+    env = {name: value for name, value in env.items() if name not in ("PYTHONPATH", "PYTHONWARNINGS")}
     ours, theirs = socket.socketpair()
     with theirs:
         streams = [

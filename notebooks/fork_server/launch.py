@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 # Python, the loader and torch read these as they start, which a fork is too late for.
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "OMP_", "MKL_", "OPENBLAS_", "TORCH")
-_READ_LATER = ("PYTHONPATH", "TORCHELASTIC_", "TORCH_NCCL_", "TORCHINDUCTOR_CACHE_DIR")
+_READ_LATER = ("PYTHONPATH", "PYTHONWARNINGS", "TORCHELASTIC_", "TORCH_NCCL_", "TORCHINDUCTOR_CACHE_DIR")
 _LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
 
 
@@ -29,6 +29,12 @@ class Launch:
         entries = self.env["PYTHONPATH"].split(os.pathsep)
         return [os.path.normpath(os.path.join(self.cwd, entry)) for entry in entries]
 
+    def warning_options(self) -> list[str]:
+        """What Python puts in sys.warnoptions."""
+        options = self.env.get("PYTHONWARNINGS", "").split(",")
+        options += [flag.removeprefix("-W") for flag in self.flags if flag.startswith("-W")]
+        return list(dict.fromkeys(filter(None, options)))
+
     def first_path(self) -> str:
         """What Python puts in sys.path[0]."""
         if self.program[0] == "-c":
@@ -42,8 +48,6 @@ def conditions(env: dict[str, str]) -> tuple[object, ...]:
     """What a fork takes from its server. A server can serve only callers for which this is the same."""
     variables = []
     for name, value in sorted(env.items()):
-        if name.startswith("PYTHON") and not value:  # Python takes it for unset.
-            continue
         if name.startswith(_READ_AT_START) and not name.startswith(_READ_LATER):
             variables.append((name, value))
     limits = [resource.getrlimit(limit) for limit in _LIMITS]

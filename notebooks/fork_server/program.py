@@ -9,6 +9,7 @@ import signal
 import site
 import sys
 import tempfile
+import warnings
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
@@ -45,6 +46,8 @@ def run(launch: Launch) -> None:
     main.__builtins__ = builtins
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main
     sys.orig_argv = launch.command
+    sys.warnoptions[:] = launch.warning_options()
+    warnings._processoptions(sys.warnoptions)
     sys.dont_write_bytecode |= "-B" in launch.flags
     sys.path[:] = dict.fromkeys([*launch.python_path(), *sys.path])
     sys.modules.pop("sitecustomize", None)

@@ -132,6 +132,17 @@ def test_a_child_with_a_variable_that_is_read_at_start_gets_a_real_launch():
     assert run("-c", program).stdout == "False\n"
 
 
+def test_a_fork_obeys_its_own_warning_options():
+    program = f"import sys, warnings; print({SERVED}, sys.warnoptions)\n"
+    program += "warnings.warn('hidden'); warnings.warn('fatal', FutureWarning)"
+    for fresh in False, True:
+        done = run(
+            "-Werror::FutureWarning", "-c", program, env={"PYTHONWARNINGS": "ignore"}, status=1, fresh=fresh
+        )
+        assert done.stdout == f"{not fresh} ['ignore', 'error::FutureWarning']\n"
+        assert "UserWarning" not in done.stderr and done.stderr.endswith("FutureWarning: fatal\n")
+
+
 def test_a_timeout_ends_the_program_and_its_children(tmp_path):
     source = """
         import os, subprocess, sys

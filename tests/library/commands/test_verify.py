@@ -12,7 +12,7 @@ from tests.processes import ROOT, run
 def test_the_library_is_verified_on_whatever_is_here(tmp_path):
     path = tmp_path / "record.json"
     options = ["--verify", "--only", "library", "--json", "--out", path]
-    done = run("-m", "devsafe", "doctor", *options, env={"PYTHONWARNINGS": ""})  # so that it can fork
+    done = run("-m", "devsafe", "doctor", *options)
     record = json.loads(done.stdout)
     assert record == json.loads(path.read_text()) and record["format"] == 1
     assert sum(row["outcome"] == "agrees" for row in record["rows"]) >= 9 and ", 0 differ" in done.stderr

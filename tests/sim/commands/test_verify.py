@@ -28,8 +28,7 @@ def verify(folder, machine, *topics, status=0):
     devsafe = ["-c", SPAWNING] if "mps" not in machine else ["-m", "devsafe"]
     command = ["-m", "devsafe", "sim", *machine.split(), "--", sys.executable, *devsafe, "doctor"]
     options = [f"--only={topic}" for topic in topics]
-    # The doctor would set this variable, which only a real launch can read.
-    out = run(*command, "--verify", *options, env={"PYTHONWARNINGS": ""}, cwd=folder, status=status).stdout
+    out = run(*command, "--verify", *options, cwd=folder, status=status).stdout
     return out, json.loads((folder / "devsafe-verify.json").read_text())
 
 
