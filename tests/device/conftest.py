@@ -1,4 +1,4 @@
-"""Tests in this folder run unchanged on the simulator (`make test`) and on a real card (`make gpu-check`)."""
+"""Tests in this folder run unchanged on the simulator (`make test`) and on a real GPU (`make gpu-check`)."""
 
 import pytest
 import torch
@@ -24,12 +24,12 @@ def _cuda():
 @pytest.fixture
 def two_cards():
     if torch.cuda.device_count() < 2:
-        pytest.skip("needs a second card")
+        pytest.skip("needs a second GPU")
 
 
 @pytest.fixture
 def stall():
-    """stall(device) keeps that card's current stream busy for about 0.1 s, so that a copy race is lost."""
+    """stall(device) keeps that GPU's current stream busy for about 0.1 s, so that a copy race is lost."""
 
     def stall(device=None):
         with torch.cuda.device(device):

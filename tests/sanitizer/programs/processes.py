@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import torch.distributed as dist
@@ -11,11 +12,13 @@ from scenarios import play
 
 from devsafe._ipc import _probe
 
-# Handles work on this machine, and each fork would launch two Pythons to learn that. test_ipc.py has the real probe.
-_probe.probe_ipc = lambda device: _probe.IpcVerdict(True, "")
-
-# This process never uses a card, so its forks can.
+# This process never uses a GPU, so its forks can.
 forks = multiprocessing.get_context("fork")
+
+# The probe launches two Pythons, so one fork runs it for all the others.
+with ProcessPoolExecutor(1, forks) as prober:
+    verdict = prober.submit(_probe.probe_ipc, "cuda:0").result()
+_probe.probe_ipc = lambda device: verdict
 
 
 def run_all(*jobs):
