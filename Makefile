@@ -160,8 +160,7 @@ build/sglang/.installed: tests/sglang/requirements.txt | $(VENV)/.dev
 	touch $@
 
 .PHONY: notebook-variants
-notebook-variants: $(VENV)/.dev  ## whole notebooks with other parameters, and their hardware path on a simulated GPU
-	$(BIN)/pytest -q tests/notebooks/edits.py
+notebook-variants: $(VENV)/.notebooks  ## whole notebooks with other parameters, and their hardware path on a simulated GPU
 	$(BIN)/devsafe run-all build/variants --only 01 --only 02 --only 03 -p platform container -p receiver_mask 3,2,1,0 -p path native
 	$(BIN)/devsafe run-all build/variants --only 01 --only 02 --only 03 -p platform mac -p peer_access false -p device cuda:2
 	$(BIN)/devsafe run-all build/variants --only 01 --only 02 -p release 0.14.0 -p workers 2 -p sglang_release 0.4.4.post3 -p receiver_mask 1

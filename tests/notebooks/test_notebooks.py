@@ -14,7 +14,7 @@ sys.addaudithook(lambda event, args: event == "import" and args[0] == "torch._te
 
 
 def test_the_verdict_follows_the_cell_and_the_parameters(kernel):
-    """edits.py has the other notebooks, whose packages are slow to import."""
+    """test_edits.py has the other notebooks, whose packages are slow to import."""
     refused = kernel.run(opening("01", "platform = 'windows'"))
     assert refused.traceback.startswith("platform is 'windows'") and "\n" not in refused.traceback
     assert_verdict_follows(kernel, "01", {"return weights ": "return weights.cpu() "}, "platform = 'linux'")

@@ -1,4 +1,4 @@
-"""Each notebook's own things to try, in its released package. `make notebook-variants` runs this file."""
+"""Each notebook's own things to try, in its released package."""
 
 import pytest
 
