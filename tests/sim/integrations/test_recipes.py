@@ -84,13 +84,11 @@ def assert_shows(page, report):
         assert re.sub(r"(torch/\S+):\d+", r"\1", line) in report
 
 
-def test_the_readme_shows_the_real_symptom_and_finding(tmp_path):
+def test_the_readme_shows_the_real_symptom_and_finding():
     page = (ROOT / "README.md").read_text()
-    script = tmp_path / "offload_bug.py"
-    script.write_text(block(page, "py"))
-    assert script.read_text() == (EXAMPLES / script.name).read_text()
-    command = ["check", "--devices=2", "--late=1", "--", sys.executable, *TORCHRUN, script.name]
-    result = run("-m", "devsafe", *command, env=LOOPBACK, cwd=tmp_path, status=1)
+    assert block(page, "py") == (EXAMPLES / "offload_bug.py").read_text()
+    command = ["check", "--devices=2", "--late=1", "--", sys.executable, *TORCHRUN, "examples/offload_bug.py"]
+    result = run("-m", "devsafe", *command, env=LOOPBACK, cwd=ROOT, status=1)
     assert "[[0.0]]" in result.stdout and "`[[0.0]]`" in page
     assert_shows(page, result.stderr)
 
