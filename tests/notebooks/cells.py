@@ -31,6 +31,10 @@ def opening(number, parameters=""):
     for cell in read(number):
         if has_tag(cell, "faulty"):
             break
+        if (
+            "job.train(" in cell.source
+        ):  # Notebook 08's whole trainings, on which its faulty cell does not depend.
+            break
         sources.append(cell.source)
         if has_tag(cell, "parameters"):
             sources.append(parameters)
