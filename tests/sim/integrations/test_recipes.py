@@ -87,8 +87,11 @@ def assert_shows(page, report):
 def test_the_readme_shows_the_real_symptom_and_finding():
     page = (ROOT / "README.md").read_text()
     assert block(page, "py") == (EXAMPLES / "offload_bug.py").read_text()
-    command = ["check", "--devices=2", "--late=1", "--", sys.executable, *TORCHRUN, "examples/offload_bug.py"]
-    result = run("-m", "devsafe", *command, env=LOOPBACK, cwd=ROOT, status=1)
+    checker, _, launch = block(page, "text").splitlines()[0].removeprefix("$ ").partition(" -- ")
+    script = launch.removeprefix("torchrun --nproc-per-node 2 ")
+    result = run(
+        "-m", *checker.split(), "--", sys.executable, *TORCHRUN, script, env=LOOPBACK, cwd=ROOT, status=1
+    )
     assert "[[0.0]]" in result.stdout and "`[[0.0]]`" in page
     assert_shows(page, result.stderr)
 
