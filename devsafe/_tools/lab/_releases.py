@@ -80,10 +80,8 @@ def _install(release: str, folder: Path) -> None:
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
     command.append("--ignore-requires-python")  # A release may be wanted only for reading.
     command += ["--target", str(folder), release]
-    env = {
-        **os.environ,
-        "TMPDIR": str(folder.parent),
-    }  # so that what an interrupted pip leaves is removed too
+    # What an interrupted pip leaves is then removed too.
+    env = {**os.environ, "TMPDIR": str(folder.parent)}
     status = StatusLine()
     status.show(f"Downloading {release}, which is needed only once.")
     with subprocess.Popen(
